@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # Each job has an environment of its own, so that the demo installs no more than it needs.
 DEMO := .venv-demo
+PRETRAIN := .venv-pretrain
 TEST := .venv
 BENCH := .venv-bench
 # .ci/run adds "peers", for the tests beside torchdata.
@@ -8,7 +9,7 @@ TEST_EXTRAS ?= test
 ARGS ?=
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo demo-cluster test lint bench soak clean
+.PHONY: demo demo-cluster demo-pretrain test test-slurm lint bench soak clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/train_digits.py $(ARGS)
@@ -23,6 +24,7 @@ lint: $(TEST)/installed-$(TEST_EXTRAS)
 	$(TEST)/bin/ruff check .
 	$(TEST)/bin/ruff format --check .
 	$(TEST)/bin/mypy
+	$(TEST)/bin/lint-imports --no-cache
 
 bench: $(BENCH)/installed
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
@@ -30,8 +32,15 @@ bench: $(BENCH)/installed
 soak: $(DEMO)/installed
 	$(DEMO)/bin/python -m soak $(ARGS)
 
+demo-pretrain: $(PRETRAIN)/installed
+	$(PRETRAIN)/bin/python examples/pretrain.py $(ARGS)
+
+# Needs root and Debian's slurmctld, slurmd and slurm-client.
+test-slurm: $(TEST)/installed-$(TEST_EXTRAS)
+	$(TEST)/bin/python -m pytest -m slurm $(ARGS)
+
 clean:
-	rm -rf $(DEMO) $(TEST) $(BENCH) build dist *.egg-info
+	rm -rf $(DEMO) $(PRETRAIN) $(TEST) $(BENCH) build dist *.egg-info
 
 define install
 	$(PYTHON) -m venv $(@D)
@@ -42,6 +51,9 @@ COMMA := ,
 
 $(DEMO)/installed: pyproject.toml
 	$(call install,examples)
+
+$(PRETRAIN)/installed: pyproject.toml
+	$(call install,datasets$(COMMA)pretrain)
 
 $(TEST)/installed-$(TEST_EXTRAS): pyproject.toml
 	$(call install,$(TEST_EXTRAS))

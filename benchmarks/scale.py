@@ -14,9 +14,9 @@ from typing import Any
 import psutil
 
 from dtensor_input import _tf
+from dtensor_input.pipeline.stats import Stats
 from dtensor_input.sharding.grid import Grid
 from dtensor_input.sharding.rows import row_groups
-from dtensor_input.stats import Stats
 from dtensor_input.testing import cpu_mesh
 
 from .harness import Result, interleave, per_step, report
@@ -37,7 +37,7 @@ def _on_devices(count: int) -> list[Result]:
     for way in ("eager", "in tf.function"):
         read = reading(way)
         trials = {
-            name: per_step(functools.partial(read, iterator), 60, _tf.wait_for_devices)
+            name: per_step(functools.partial(read, iterator), 60, _tf.dtensor.wait_for_devices)
             for name, iterator in _iterators.items()
         }
         best = best_of(trials, rounds=3)

@@ -88,11 +88,11 @@ def per_batch(
         iterator = make()
         for _ in range(4):
             read(iterator)
-        _tf.wait_for_devices()
+        _tf.dtensor.wait_for_devices()
         start = time.perf_counter()
         for _ in range(steps):
             read(iterator)
-        _tf.wait_for_devices()
+        _tf.dtensor.wait_for_devices()
         elapsed = time.perf_counter() - start
         getattr(iterator, "close", lambda: None)()
         del iterator

@@ -7,41 +7,61 @@ if TYPE_CHECKING:
     import dtensor_input.testing as testing
 
     from .cluster.initialize import initialize as initialize
-    from .cluster.service_config import TFDataServiceConfig as TFDataServiceConfig
+    from .config.service import TFDataServiceConfig as TFDataServiceConfig
+    from .core.errors import InputError as InputError
+    from .core.types import Origin as Origin
     from .dataset import DTensorDataset as DTensorDataset
-    from .errors import InputError as InputError
-    from .gather import to_numpy as to_numpy
+    from .formats.jsonl import read_jsonl as read_jsonl
+    from .formats.parquet import read_parquet as read_parquet
+    from .formats.tfrecord import read_tfrecord as read_tfrecord
+    from .formats.tokens import read_tokens as read_tokens
+    from .formats.webdataset import read_webdataset as read_webdataset
+    from .interop.to_tf_dataset import to_tf_dataset as to_tf_dataset
     from .iterator import DTensorIterator as DTensorIterator
-    from .sources.indexed import IndexedDataset as IndexedDataset
-    from .sources.samplers import BatchSampler as BatchSampler
-    from .sources.samplers import DistributedSampler as DistributedSampler
-    from .sources.samplers import RandomSampler as RandomSampler
-    from .sources.samplers import SequentialSampler as SequentialSampler
-    from .sources.stream import StreamDataset as StreamDataset
-    from .sources.to_tf_dataset import to_tf_dataset as to_tf_dataset
+    from .mesh.gather import to_numpy as to_numpy
+    from .order.samplers import BatchSampler as BatchSampler
+    from .order.samplers import DistributedSampler as DistributedSampler
+    from .order.samplers import LengthGroupedSampler as LengthGroupedSampler
+    from .order.samplers import RandomSampler as RandomSampler
+    from .order.samplers import SequentialSampler as SequentialSampler
+    from .sources.indexed.dataset import IndexedDataset as IndexedDataset
+    from .sources.indexed.mixed import MixedDataset as MixedDataset
+    from .sources.stream.dataset import StreamDataset as StreamDataset
+    from .tables.packing.table import pack as pack
+    from .tables.selection import select as select
 
 # Names load on first use, so that workers and the command never pay for TensorFlow's import.
 _HOMES = {
-    "BatchSampler": "sources.samplers",
+    "BatchSampler": "order.samplers",
     "DTensorDataset": "dataset",
     "DTensorIterator": "iterator",
-    "DistributedSampler": "sources.samplers",
-    "IndexedDataset": "sources.indexed",
-    "InputError": "errors",
-    "RandomSampler": "sources.samplers",
-    "SequentialSampler": "sources.samplers",
-    "StreamDataset": "sources.stream",
-    "TFDataServiceConfig": "cluster.service_config",
+    "DistributedSampler": "order.samplers",
+    "IndexedDataset": "sources.indexed.dataset",
+    "InputError": "core.errors",
+    "LengthGroupedSampler": "order.samplers",
+    "MixedDataset": "sources.indexed.mixed",
+    "Origin": "core.types",
+    "RandomSampler": "order.samplers",
+    "SequentialSampler": "order.samplers",
+    "StreamDataset": "sources.stream.dataset",
+    "TFDataServiceConfig": "config.service",
     "initialize": "cluster.initialize",
-    "to_numpy": "gather",
-    "to_tf_dataset": "sources.to_tf_dataset",
+    "pack": "tables.packing.table",
+    "read_jsonl": "formats.jsonl",
+    "read_parquet": "formats.parquet",
+    "read_tfrecord": "formats.tfrecord",
+    "read_tokens": "formats.tokens",
+    "read_webdataset": "formats.webdataset",
+    "select": "tables.selection",
+    "to_numpy": "mesh.gather",
+    "to_tf_dataset": "interop.to_tf_dataset",
 }
 __all__ = [*_HOMES, "testing"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module(".testing", __name__)
+    if name in ("keras", "testing"):
+        return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

@@ -6,16 +6,18 @@ import numpy as np
 import tensorflow as tf
 
 from . import _tf
-from .cluster.service_config import as_service_config
-from .errors import check_int
+from .checkpoint import Checkpointed
+from .config.service import as_service_config
+from .core import tree
+from .core.errors import check_int
+from .core.types import INFINITE, Json
+from .graph.traced import IteratorSpec
 from .iterator import DTensorIterator
-from .loader import Loader
-from .options import Options
-from .pipeline import warn_too_short
-from .plan import Placement
+from .mesh.options import Options
+from .mesh.plan import Placement
+from .pipeline.epochs import Epochs
+from .pipeline.run import warn_too_short
 from .sharding import drawing
-from .sources.base import INFINITE, Json
-from .state.checkpoint import Checkpointed
 
 
 class DTensorDataset(Checkpointed):
@@ -73,32 +75,37 @@ class DTensorDataset(Checkpointed):
         service = tf_data_service_config
         if service is not None:
             service = as_service_config(service)
-        with _tf.on_host():
-            self._loader = Loader(dataset, Placement(mesh, layouts, options), service)
+        with _tf.eager.on_host():
+            self._epochs = Epochs(dataset, Placement(mesh, layouts, options), service)
+        plan = self._epochs.plan
+        self._spec = IteratorSpec(
+            tree.unflatten(plan.structure, plan.specs),
+            tuple(layout.to_string() for layout in plan.layouts),
+        )
         if self._steps() == 0:
-            warn_too_short(self._loader.plan, f"only {self._loader.source.num_rows}", stacklevel=3)
+            warn_too_short(self._epochs.plan, f"only {self._epochs.source.num_rows}", stacklevel=3)
 
     @property
     def element_spec(self) -> Any:
         """A `tf.TensorSpec` with the global shape for each leaf of a step."""
-        return self._loader.iterator_spec.element_spec
+        return self._spec.element_spec
 
     @property
     def epoch(self) -> int:
         """The epoch that the next `iter` begins."""
-        return self._loader.epoch
+        return self._epochs.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Has the next `iter` begin `epoch`. A loaded position within that epoch is kept."""
-        self._loader.set_epoch(check_int("epoch", epoch, 0))
+        self._epochs.set_epoch(check_int("epoch", epoch, 0))
 
     def __iter__(self) -> DTensorIterator:
         _refuse_in_graph("Call iter(dataset) outside tf.function")
-        return DTensorIterator(self._loader, self._loader.begin())
+        return DTensorIterator(self._epochs, self._spec, self._epochs.begin())
 
     def cardinality(self) -> tf.Tensor:
         """Steps in an epoch, `tf.data.INFINITE_CARDINALITY` or `tf.data.UNKNOWN_CARDINALITY`."""
-        return _tf.alias(np.array(self._steps(), np.int64))
+        return _tf.eager.alias(np.array(self._steps(), np.int64))
 
     def __len__(self) -> int:
         steps = self._steps()
@@ -111,7 +118,7 @@ class DTensorDataset(Checkpointed):
         return True
 
     def _steps(self) -> int:
-        rows, options = self._loader.source.num_rows, self._loader.plan.options
+        rows, options = self._epochs.source.num_rows, self._epochs.plan.options
         if rows < 0:
             return rows
         steps, rest = divmod(rows, options.global_batch_size)
@@ -119,25 +126,25 @@ class DTensorDataset(Checkpointed):
 
     def describe(self) -> str:
         """Draws who holds which slice, the row groups and the bytes per step. Returns the text."""
-        plan = self._loader.plan
+        plan = self._epochs.plan
         size = plan.options.global_batch_size
         leaves = [
             drawing.Leaf(leaf.name, leaf.dtype.name, (size, *leaf.row_shape), leaf.spec)
             for leaf in plan.outputs
         ]
-        return drawing.show(plan.placement.grid, leaves, self._loader.source.summary())
+        return drawing.show(plan.placement.grid, leaves, self._epochs.source.summary())
 
     def state_dict(self) -> dict[str, Json]:
         """The state of the latest iterator, as JSON values. Waits on no client."""
-        return self._loader.state()
+        return self._epochs.state()
 
     def load_state_dict(self, state: dict[str, Json]) -> None:
         """Has the next `iter` start at the position in `state`, and later epochs follow from it."""
-        self._loader.load(state)
+        self._epochs.load(state)
 
     def close(self) -> None:
         """Stops all iterators, worker processes and servers. Batches already read stay valid."""
-        self._loader.close()
+        self._epochs.close()
 
     def __enter__(self) -> Self:
         return self

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from . import _tf, tree
+from . import _tf
+from .checkpoint import Checkpointed
+from .core import tree
+from .core.types import Json
 from .graph.feeder import Feeder, ticket_for
 from .graph.traced import IteratorSpec, Optional, TracedIterator
-from .loader import Loader
-from .pipeline import Pipeline
-from .sources.base import Json
-from .state.checkpoint import Checkpointed
+from .pipeline.epochs import Epochs
+from .pipeline.run import Pipeline
 
 
 class DTensorIterator(Checkpointed, tf.data.Iterator):
@@ -22,16 +23,16 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
     position. After an error every read raises that error again, until a state is loaded.
     """
 
-    def __init__(self, loader: Loader, pipeline: Pipeline) -> None:
-        self._loader = loader
-        self._feeder = Feeder(loader.plan, pipeline)
+    def __init__(self, epochs: Epochs, spec: IteratorSpec, pipeline: Pipeline) -> None:
+        self._epochs, self._spec = epochs, spec
+        self._feeder = Feeder(epochs.plan, pipeline)
         self._feeder.owner = weakref.ref(self)
         self._ticket: tf.Tensor | None = None
 
     @property
     def element_spec(self) -> Any:
         """A `tf.TensorSpec` with the global shape for each leaf of a step."""
-        return self._loader.iterator_spec.element_spec
+        return self._spec.element_spec
 
     @property
     def epoch(self) -> int:
@@ -51,7 +52,7 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
         slices = self._feeder.pipeline.take()
         if slices is None:
             raise StopIteration
-        return tree.unflatten(self._loader.plan.structure, self._feeder.pack(slices))
+        return tree.unflatten(self._epochs.plan.structure, self._feeder.pack(slices))
 
     def next(self) -> Any:
         return next(self)
@@ -75,7 +76,7 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
             return batch
 
         return Optional(
-            self.element_spec, lambda: _tf.alias(np.array(batch is not None)), get_value
+            self.element_spec, lambda: _tf.eager.alias(np.array(batch is not None)), get_value
         )
 
     def stats(self) -> dict[str, Any]:
@@ -84,13 +85,13 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
 
     def state_dict(self) -> dict[str, Json]:
         """The position after the last batch handed out, as JSON values. Waits on no client."""
-        return self._loader.state(self._feeder.pipeline)
+        return self._epochs.state(self._feeder.pipeline)
 
     def load_state_dict(self, state: dict[str, Json]) -> None:
         """Continues from `state`, and has the dataset's later epochs follow from it."""
-        loaded = self._loader.load(state)
+        loaded = self._epochs.load(state)
         self._feeder.pipeline.close("another state was loaded")
-        self._feeder.pipeline = self._loader.start(loaded)
+        self._feeder.pipeline = self._epochs.start(loaded)
 
     def close(self) -> None:
         """Stops reading ahead. Dropping the iterator does the same, once a newer one exists."""
@@ -98,10 +99,10 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
 
     @property
     def _type_spec(self) -> IteratorSpec:
-        return self._loader.iterator_spec
+        return self._spec
 
     def __tf_tracing_type__(self, _: Any) -> IteratorSpec:
-        return self._loader.iterator_spec
+        return self._spec
 
     def _resource(self) -> tf.Tensor:
         if self._ticket is None:
@@ -115,4 +116,4 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
         return TracedIterator(self._type_spec, tf.convert_to_tensor(self._resource()))
 
 
-_tf.teach_autograph(DTensorIterator)
+_tf.function.teach_autograph(DTensorIterator)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from . import _tf, tree
+from . import _tf
+from .core import tree
+from .core.errors import check_int
+from .core.types import INFINITE
 from .dataset import DTensorDataset
-from .errors import check_int
-from .gather import to_numpy
-from .sources.base import INFINITE
+from .mesh.gather import to_numpy
 
 __all__ = ["assert_resumable", "cpu_mesh"]
 
@@ -32,7 +33,7 @@ def cpu_mesh(**dims: int) -> Any:
     needed = math.prod(sizes.values())
     cpu = tf.config.list_physical_devices("CPU")[0]
     if (
-        not _tf.runtime_started()
+        not _tf.dtensor.runtime_started()
         and len(tf.config.get_logical_device_configuration(cpu) or ()) < needed
     ):
         tf.config.set_logical_device_configuration(

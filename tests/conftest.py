@@ -6,7 +6,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import pytest
 
 from dtensor_input.testing import cpu_mesh
-from tests.dispatcher.commands import Shell
+from tests.support.commands import Shell
 
 # A shell's background jobs inherit an ignored Ctrl-C, which several tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)

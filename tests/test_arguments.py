@@ -5,8 +5,8 @@ import tensorflow as tf
 
 from dtensor_input import DTensorDataset, TFDataServiceConfig
 from dtensor_input.testing import cpu_mesh
-from tests.oracle import layout
-from tests.test_slices import Dataset, by_batch
+from tests.mesh.test_slices import Dataset, by_batch
+from tests.support.oracle import layout
 
 MESH = cpu_mesh(batch=2, model=2)
 ROWS = layout(MESH, "batch")

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.oracle import ROOT
+from tests.support.oracle import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -48,8 +48,8 @@ def run(*command, **options):
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_the_readme_runs_from_an_installed_package(shell, way):
     copy, venv = shell.folder / "checkout", shell.folder / "venv"
-    for name in ("dtensor_input", "dispatcher"):
-        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    name = "dtensor_input"
+    shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, copy)
     if way == "wheel":

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from examples import train_digits
-from tests.dispatcher.commands import ROOT
+from tests.support.commands import ROOT
 
 DIGITS = ROOT / "examples" / "train_digits.py"
 # Runs the example with its batches noted, and SIGKILLs a client at a seeded step in two attempts.

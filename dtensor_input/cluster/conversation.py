@@ -11,13 +11,13 @@ from typing import Any
 
 import grpc
 
-from ..errors import InputError
-from ..sources.base import Json, Wait
+from ..config.job import ENV_TOKEN
+from ..core.errors import InputError
+from ..core.types import Json, Wait
 from . import store
-from .config import ENV_TOKEN
 from .mailbox import PIECE_BYTES, job_mailbox
 
-_FAREWELL = -1
+_PEER_ERROR = -1
 _addresses: dict[int, str] = {}
 _serials: dict[str, "itertools.count[int]"] = collections.defaultdict(itertools.count)
 
@@ -117,7 +117,7 @@ class Conversation:
             if address := _addresses.get(peer) or store.peek(f"mailbox/{peer}"):
                 with contextlib.suppress(grpc.RpcError):
                     self._mailbox.put(
-                        address, self._topic, self.client, _FAREWELL, reason.encode(), 0.5
+                        address, self._topic, self.client, _PEER_ERROR, reason.encode(), 0.5
                     )
 
     def _begin_wait(self, peer: int) -> None:
@@ -130,8 +130,8 @@ class Conversation:
 
     def _check(self, peer: int) -> None:
         """Raises if there is no point in waiting any longer for `peer`."""
-        if (farewell := self._inbox.pieces.get((peer, _FAREWELL))) is not None:
-            raise Farewell(bytes(farewell).decode())
+        if (peer_error := self._inbox.pieces.get((peer, _PEER_ERROR))) is not None:
+            raise PeerError(bytes(peer_error).decode())
         if self._interrupted:
             raise InputError(f"Closed while waiting for client {peer}.")
         if self._timeout and self.wait and time.monotonic() - self.wait.since > self._timeout:
@@ -167,5 +167,5 @@ class Conversation:
             return self._inbox.pieces.pop(key)
 
 
-class Farewell(InputError):
+class PeerError(InputError):
     """Another client's reason for leaving, which is passed on as it is."""

@@ -18,9 +18,7 @@ from absl import logging
 from tensorflow.experimental import dtensor
 
 from .. import _tf
-from ..errors import InputError
-from . import store
-from .config import (
+from ..config.job import (
     ENV_CLIENT_ID,
     ENV_CONFIG,
     ENV_DISPATCHER,
@@ -31,7 +29,9 @@ from .config import (
     load_config,
     split_address,
 )
-from .service_config import TFDataServiceConfig
+from ..config.service import TFDataServiceConfig
+from ..core.errors import InputError
+from . import store
 
 _WATCHDOG = """
 import os, select, signal, sys
@@ -104,7 +104,7 @@ def _join(config: JobConfig | None) -> Job:
     cpus = config.devices_per_client if config and kind == "CPU" else None
     limits = config or JobConfig
     if len(addresses) > 1:
-        if _tf.runtime_started():
+        if _tf.dtensor.runtime_started():
             raise ValueError(
                 "TensorFlow is already running, and cannot join other clients any more; "
                 "call initialize() before any TensorFlow op."
@@ -117,7 +117,7 @@ def _join(config: JobConfig | None) -> Job:
     else:
         os.environ.pop(ENV_JOBS, None)
         # If TensorFlow is running already, its devices may still be enough.
-        if not _tf.runtime_started():
+        if not _tf.dtensor.runtime_started():
             dtensor.initialize_accelerator_system(kind, num_logical_cpu_devices=cpus)
     num_clients = max(len(addresses), 1)
     return Job(_mesh(config, kind, num_clients), service, client_id, num_clients)
@@ -297,7 +297,7 @@ def _meet(client_id: int, num_clients: int, timeout: float) -> None:
     """Client 0 says that it is leaving only when all others have; they wait for its word."""
     key = "dtensor_input/leaving/{}".format
     try:
-        _tf.wait_for_devices()
+        _tf.dtensor.wait_for_devices()
     except (tf.errors.OutOfRangeError, tf.errors.CancelledError):
         pass  # What the end of input leaves behind.
     except tf.errors.OpError as error:
@@ -305,11 +305,13 @@ def _meet(client_id: int, num_clients: int, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     try:
         if client_id:
-            _tf.store_set(key(client_id), "yes")
+            _tf.coordination.store_set(key(client_id), "yes")
         for other in [0] if client_id else range(1, num_clients):
-            _tf.store_get(key(other), max(1, int(1000 * (deadline - time.monotonic()))))
+            _tf.coordination.store_get(
+                key(other), max(1, int(1000 * (deadline - time.monotonic())))
+            )
         if not client_id:
-            _tf.store_set(key(0), "yes")
+            _tf.coordination.store_set(key(0), "yes")
     except tf.errors.DeadlineExceededError:
         logging.warning(
             "Client %d ended %g s ago and leaves without the others; raise exit_timeout if they "

@@ -17,10 +17,10 @@ from typing import Any
 import grpc
 import tensorflow as tf
 
-from .. import background
-from ..errors import InputError
+from ..config.job import ENV_TOKEN
+from ..core import background
+from ..core.errors import InputError
 from . import store
-from .config import ENV_TOKEN
 from .probe import CHANNEL_OPTIONS
 
 _SERVICE = "dtensor_input.Mailbox"

@@ -7,21 +7,21 @@ import time
 import tensorflow as tf
 
 from .. import _tf
-from ..errors import InputError
+from ..core.errors import InputError
 
 _PREFIX = "dtensor_input/"
 
 
 def publish(key: str, value: str) -> str:
     """Sets `key` unless some client already has, and returns the value that stands."""
-    if not _tf.has_store():
+    if not _tf.coordination.has_store():
         raise ValueError(
             "A mesh over several clients needs DTensor's coordination service: call "
             "dtensor_input.initialize(), or initialize_accelerator_system with "
             "enable_coordination_service=True."
         )
     try:
-        _tf.store_set(_PREFIX + key, value)
+        _tf.coordination.store_set(_PREFIX + key, value)
     except tf.errors.AlreadyExistsError:
         return fetch(key, 30, "the coordination service on client 0")
     except tf.errors.OpError as error:
@@ -32,7 +32,7 @@ def publish(key: str, value: str) -> str:
 def peek(key: str) -> str | None:
     """The value of `key`, or None after a short wait, which lets the caller look at its clock."""
     try:
-        return _tf.store_get(_PREFIX + key, 250)
+        return _tf.coordination.store_get(_PREFIX + key, 250)
     except tf.errors.OpError:
         time.sleep(0.05)
         return None

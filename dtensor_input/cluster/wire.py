@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import buffers
-from ..sources.base import Array
+from ..core import buffers
+from ..core.types import Array
 
 
 def dump(arrays: Iterable[Array]) -> bytes:
@@ -22,7 +22,7 @@ def dump(arrays: Iterable[Array]) -> bytes:
     return b"".join(parts)
 
 
-class Loader:
+class Parser:
     """Reads back, one by one, the arrays that `dump` wrote."""
 
     def __init__(self, message: bytes) -> None:

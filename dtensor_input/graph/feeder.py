@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from .. import _tf
-from ..pipeline import Pipeline
-from ..plan import Plan
+from ..mesh.plan import Plan
+from ..pipeline.run import Pipeline
 from . import on_request, recompile
 from .ports import Port, PortPool, pool_for
 from .reads import Read, copy_for, find_reads, in_order, returns, with_batch_as_input
@@ -27,7 +27,7 @@ class Feeder:
         self.owner: Callable[[], Any] = lambda: None
         self.pool = functools.cache(functools.partial(pool_for, plan))
         self.twin = functools.cache(functools.partial(_twin, plan.specs))
-        self._packers = [_tf.packer(layout) for layout in plan.layouts]
+        self._packers = [_tf.dtensor.packer(layout) for layout in plan.layouts]
 
     def pack(self, slices: Any) -> list[tf.Tensor]:
         return [pack(tensors) for pack, tensors in zip(self._packers, slices, strict=True)]
@@ -47,14 +47,14 @@ def _twin(specs: Sequence[tf.TensorSpec], function: bytes, argument: int) -> byt
 
 def ticket_for(feeder: Feeder) -> tf.Tensor:
     _intercept_calls()
-    ticket = _tf.new_resource()
+    ticket = _tf.function.new_resource()
     ticket._dtensor_input = feeder
     return ticket
 
 
 @functools.cache
 def _intercept_calls() -> None:
-    _tf.intercept_calls(_launch)
+    _tf.function.intercept_calls(_launch)
 
 
 def _launch(launch: Callable[..., Any], name: bytes, inputs: Sequence[Any], outputs: int) -> Any:

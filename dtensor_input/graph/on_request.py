@@ -8,8 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from .. import _tf, background, devices
-from ..pipeline import Pipeline
+from .. import _tf
+from ..core import background
+from ..mesh import devices
+from ..pipeline.run import Pipeline
 from .ports import Port
 
 # How long a call may take to wind down after Ctrl-C.
@@ -29,7 +31,7 @@ def as_op_error(error: Exception) -> Exception:
 def run(launch: Callable[[], Any], lines: Sequence[tuple[Pipeline, Port]]) -> Any:
     """Returns once the call has finished, since until then it may ask for more."""
     # A failing call cancels all pending work, so the steps before it are let finish.
-    background.start(_tf.wait_for_devices).result()
+    background.start(_tf.dtensor.wait_for_devices).result()
     unwanted, taking = threading.Event(), threading.Lock()
     faults: list[Exception] = []
 
@@ -46,7 +48,7 @@ def run(launch: Callable[[], Any], lines: Sequence[tuple[Pipeline, Port]]) -> An
 
     def wind_down() -> None:
         try:
-            _tf.wait_for_devices()
+            _tf.dtensor.wait_for_devices()
         finally:
             for _, port in lines:
                 port.hang_up()

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from .. import _tf
-from .. import mesh as meshes
-from ..plan import Plan
+from ..mesh import meshes
+from ..mesh.plan import Plan
 
 _DATA, _END, _FAILED = 0, 1, 2
 _INT32 = [tf.int32.as_datatype_enum]
@@ -36,19 +36,19 @@ class _Outlet:
         self._device = device
         with tf.device(device):
             self.messages, closed = tf.queue.FIFOQueue(-1, dtypes), _closed_queue(device)
-            dataset = _tf.resumable_map(tf.data.Dataset.range(np.iinfo(np.int64).max), read)
-            self.iterator = iter(dataset.with_options(_tf.plain_options()))
-        self._size = _tf.bind_op("QueueSizeV2", device, [self.messages.queue_ref], 1)
+            dataset = _tf.data.resumable_map(tf.data.Dataset.range(np.iinfo(np.int64).max), read)
+            self.iterator = iter(dataset.with_options(_tf.data.plain_options()))
+        self._size = _tf.eager.bind_op("QueueSizeV2", device, [self.messages.queue_ref], 1)
 
     def unread(self) -> int:
-        return int(_tf.view(self._size()[0]))
+        return int(_tf.eager.view(self._size()[0]))
 
     def reset(self) -> None:
         with tf.device(self._device):
             for _ in range(self.unread()):
                 self.messages.dequeue()
             # An iterator that was cancelled stays so.
-            _tf.restart_iterator(self.iterator)
+            _tf.data.restart_iterator(self.iterator)
 
 
 @functools.cache
@@ -68,23 +68,23 @@ class Port:
         self.mesh = layouts[0].mesh
         # Left to a call that outlasted Ctrl-C.
         self.abandoned = False
-        host = tf.DeviceSpec.from_string(_tf.host_device())
+        host = tf.DeviceSpec.from_string(_tf.eager.host_device())
         self._devices = first, *others = [
             host.make_merged_spec(tf.DeviceSpec.from_string(device)).to_string()
             for device in self.mesh.local_devices()
         ]
         dtypes = [tf.int32, *(spec.dtype for spec in specs)]
         self._dtypes = [dtype.as_datatype_enum for dtype in dtypes]
-        self._blank = [_tf.alias(np.empty(0, spec.dtype.as_numpy_dtype)) for spec in specs]
+        self._blank = [_tf.eager.alias(np.empty(0, spec.dtype.as_numpy_dtype)) for spec in specs]
         with tf.device(first):
             self._requests: Any = tf.queue.FIFOQueue(-1, [tf.int32], [()]) if asks else None
         self._outlets = [_Outlet(first, dtypes, self._requests)]
         self._outlets += [_Outlet(device, dtypes, None) for device in others]
         self._handles = [outlet.messages.queue_ref for outlet in self._outlets]
-        self.resource = _tf.packer(meshes.make_layout((), self.mesh))(
-            [_tf.iterator_resource(outlet.iterator) for outlet in self._outlets]
+        self.resource = _tf.dtensor.packer(meshes.make_layout((), self.mesh))(
+            [_tf.data.iterator_resource(outlet.iterator) for outlet in self._outlets]
         )
-        _tf.set_element_layouts(self.resource, list(layouts))
+        _tf.dtensor.set_element_layouts(self.resource, list(layouts))
 
     def put(self, slices: list[list[tf.Tensor]] | None) -> None:
         """Gives each device its slices of one batch, or with None the end of the epoch."""
@@ -97,21 +97,23 @@ class Port:
         count = len(self._handles)
         slices = slices or [[blank] * count for blank in self._blank]
         rows = zip(
-            self._handles, [_tf.alias(np.array(code, np.int32))] * count, *slices, strict=True
+            self._handles, [_tf.eager.alias(np.array(code, np.int32))] * count, *slices, strict=True
         )
-        _tf.enqueue_all(self._devices, rows, self._dtypes)
+        _tf.eager.enqueue_all(self._devices, rows, self._dtypes)
 
     def requests(self) -> Iterator[None]:
         """Blocks for each batch that the function wants, until `hang_up`."""
         handle = self._requests.queue_ref
-        take = _tf.bind_op("QueueDequeueV2", self._devices[0], [handle], 1, component_types=_INT32)
-        while _tf.view(take()[0]) == _DATA:
+        take = _tf.eager.bind_op(
+            "QueueDequeueV2", self._devices[0], [handle], 1, component_types=_INT32
+        )
+        while _tf.eager.view(take()[0]) == _DATA:
             yield
 
     def hang_up(self) -> None:
-        _tf.enqueue_all(
+        _tf.eager.enqueue_all(
             self._devices[:1],
-            [[self._requests.queue_ref, _tf.alias(np.array(_END, np.int32))]],
+            [[self._requests.queue_ref, _tf.eager.alias(np.array(_END, np.int32))]],
             _INT32,
         )
 
@@ -143,7 +145,7 @@ class PortPool:
         self._used.appendleft(port)
         if len(self._used) <= _MOST_PENDING:
             return self._new_port()
-        _tf.wait_for_devices()
+        _tf.dtensor.wait_for_devices()
         port = self._used.popleft()
         port.reset()
         return port

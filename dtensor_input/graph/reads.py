@@ -21,7 +21,7 @@ class Read(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def find_reads(function: str | bytes, arguments: tuple[int, ...]) -> tuple[Read, ...] | None:
     """The reads of these inputs as they were written, or None if only running can tell."""
-    definition = _tf.function_def(function)
+    definition = _tf.function.function_def(function)
     names = {definition.signature.input_arg[argument].name: argument for argument in arguments}
     reads: list[Read] = []
     for node in definition.node_def:
@@ -42,7 +42,7 @@ def find_reads(function: str | bytes, arguments: tuple[int, ...]) -> tuple[Read,
 @functools.lru_cache(maxsize=4096)
 def returns(function: bytes, argument: int) -> bool:
     """Whether the function has this input among its results."""
-    definition = _tf.function_def(function)
+    definition = _tf.function.function_def(function)
     same = {definition.signature.input_arg[argument].name}
     for node in definition.node_def:
         if node.op == "Identity" and node.input[0] in same:
@@ -57,7 +57,7 @@ def in_order(function: bytes) -> bytes | None:
     DTensor's branches lose their control outputs. Once one is inlined, nothing waits for its read,
     and each device may take its batches in another order.
     """
-    twin = _tf.function_def(function)
+    twin = _tf.function.function_def(function)
     reads = False
     for node in twin.node_def:
         reads |= node.op in _REQUIRED
@@ -66,7 +66,7 @@ def in_order(function: bytes) -> bytes | None:
                 reads, called.name = True, inner.decode()
                 if node.op == "If":
                     node.attr.pop("_lower_using_switch_merge", None)
-    return _tf.add_twin(twin, "_in_order") if reads else None
+    return _tf.function.add_twin(twin, "_in_order") if reads else None
 
 
 _copies: dict[bytes, dict[Hashable, bytes]] = collections.defaultdict(dict)
@@ -85,7 +85,7 @@ def copy_for(function: bytes, layouts: Hashable) -> bytes:
 
 
 def fresh_copy(function: bytes, suffix: str) -> bytes:
-    return _tf.add_twin(_tf.function_def(function), suffix)
+    return _tf.function.add_twin(_tf.function.function_def(function), suffix)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -95,7 +95,7 @@ def with_batch_as_input(function: bytes, argument: int) -> tuple[bytes, list[tf.
     The first leaf takes the iterator's place, and the others follow all inputs. Returned with
     the leaves that the read expects.
     """
-    twin = _tf.function_def(function)
+    twin = _tf.function.function_def(function)
     signature = twin.signature
     name = signature.input_arg[argument].name
     readers = [node for node in twin.node_def if name in node.input]
@@ -126,4 +126,4 @@ def with_batch_as_input(function: bytes, argument: int) -> tuple[bytes, list[tf.
     for node in twin.node_def:
         node.input[:] = [renamed(tensor) for tensor in node.input]
     twin.ret.update({key: renamed(tensor) for key, tensor in twin.ret.items()})
-    return _tf.add_twin(twin, "_given_batch"), expected
+    return _tf.function.add_twin(twin, "_given_batch"), expected

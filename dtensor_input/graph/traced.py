@@ -4,7 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from .. import _tf, tree
+from .. import _tf
+from ..core import tree
 
 dtensor = tf.experimental.dtensor
 _MOST_READS = 1000
@@ -76,7 +77,7 @@ class TracedIterator(tf.data.Iterator):
     def __init__(self, spec: IteratorSpec, resource: tf.Tensor) -> None:
         self._spec = spec
         self._handle = resource
-        self._flat = _tf.graph_iterator(resource, tuple(tree.flatten(spec.element_spec)))
+        self._flat = _tf.function.graph_iterator(resource, tuple(tree.flatten(spec.element_spec)))
         self._reads = 0
 
     @property
@@ -98,7 +99,7 @@ class TracedIterator(tf.data.Iterator):
                 "never end. Write `for batch in iterator`, without enumerate or zip, and leave "
                 "autograph on."
             )
-        return _placed(self._spec, _tf.graph_next(self._flat))
+        return _placed(self._spec, _tf.function.graph_next(self._flat))
 
     def next(self) -> Any:
         return next(self)
@@ -144,4 +145,4 @@ class Optional(tf.experimental.Optional):
         raise TypeError("Pass has_value() and get_value() on, rather than this optional itself.")
 
 
-_tf.teach_autograph(TracedIterator)
+_tf.function.teach_autograph(TracedIterator)

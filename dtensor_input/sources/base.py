@@ -6,59 +6,12 @@ between clients, slicing, packing, prefetch and position are the pipeline's work
 
 import abc
 import dataclasses
-import time
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar
 
-import numpy as np
-import numpy.typing as npt
-
-Array: TypeAlias = npt.NDArray[Any]
-Json: TypeAlias = Any
-
-# The values of tf.data's cardinalities.
-INFINITE = -1
-UNKNOWN = -2
-
-
-@dataclasses.dataclass(frozen=True)
-class LeafSpec:
-    """One row of one leaf. Strings are `bytes` of dtype `object`; None is an unknown size."""
-
-    dtype: np.dtype[Any]
-    shape: tuple[int | None, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class RaggedRows:
-    """Rows of one rank and unequal shapes, which the pipeline pads."""
-
-    values: Array  # every row, raveled, end to end
-    shapes: Array  # int64 [rows, rank of a row]
-
-
-Leaf: TypeAlias = Array | RaggedRows
-
-
-@dataclasses.dataclass(frozen=True)
-class Assignment:
-    """What one client's source is to produce."""
-
-    global_batch_size: int
-    rows: Array  # the row group's places in the global batch, ascending
-    group: int
-    num_groups: int
-    num_clients: int
-    # False where another client of the group reads, and sends this one its slices.
-    reads: bool
-    # False under last_batch="drop": a short step is thrown away, so its leaves are not needed.
-    keeps_partial: bool
-    # For a source that was given no seed: random, below 2**63, and equal on all clients.
-    shared_seed: int
-    # From the element's structure to whether each leaf has a padding value.
-    padded: Callable[[Any], list[bool]]
-    # For waits on other processes inside `Source.open`, which the pipeline cannot watch.
-    timeout: float = 300.0
+from ..core.types import UNKNOWN, Json, Leaf, Wait
+from ..sharding.assignment import Assignment
+from ..state.format import Saved
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,24 +31,6 @@ class Chunk:
     whole: list[Leaf] | None = None
     # The reader's own note for `commit`.
     mark: Any = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Wait:
-    """A wait on another process, which the pipeline reports and puts a deadline on."""
-
-    kind: Literal["worker", "service", "client"]
-    what: str  # reads after "waiting for": "worker 1 to load rows 3, 17, 40"
-    since: float = dataclasses.field(default_factory=time.monotonic)
-
-
-@dataclasses.dataclass(frozen=True)
-class Saved:
-    """A position to continue from."""
-
-    step: int
-    rows: int  # of the whole mesh, handed out in this epoch
-    state: Json  # from `Reader.state` or `Source.state_at_start`
 
 
 class Reader(abc.ABC):
@@ -160,7 +95,7 @@ class Source(abc.ABC):
     def identity(self) -> dict[str, Json]:
         """Small facts, "kind" among them, that a saved state and all clients must share."""
 
-    def terms(self) -> dict[str, Json]:
+    def settings(self) -> dict[str, Json]:
         """Further facts that all clients must share, such as the seed now in use."""
         return {}
 

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..sources.base import Array
+from ..core.types import Array
 from .values import encode
 
 Path: TypeAlias = tuple[Any, ...]

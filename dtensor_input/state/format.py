@@ -7,13 +7,22 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from ..sources.base import Json, Saved
+from ..core.types import Json
 
 VERSION = 1
 MAX_DEPTH = 256
 MAX_VALUES = 100_000_000
 _FIELDS = {"version", "data", "part", "epoch", "step", "rows", "source", "checksum"}
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A position to continue from."""
+
+    step: int
+    rows: int  # of the whole mesh, handed out in this epoch
+    state: Json  # from `Reader.state` or `Source.state_at_start`
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ..sources.base import Array, Json
+from ..core.types import Array, Json
 
 # Containers within containers. A level takes up to three levels of JSON.
 MAX_DEPTH = 64

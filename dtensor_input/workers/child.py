@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 
-from ..sources.base import Array
+from ..core.types import Array
 from . import program
 from .channel import Channel
 from .codec import Codec

@@ -10,8 +10,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from ..errors import InputError
-from ..sources.base import Array
+from ..core.errors import InputError
+from ..core.types import Array
 from .memory import private_copy
 
 # Smaller arrays go through the socket, so that keeping a batch's labels does not hold its slot.

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .memory import Leases
 from .process import Launch, Process, Reply
 

@@ -4,7 +4,7 @@ import bisect
 import os
 from typing import NamedTuple
 
-from ..errors import InputError
+from ..core.errors import InputError
 
 
 class Mapping(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
 
-from ..errors import InputError
-from ..sources.base import Wait
+from ..core.errors import InputError
+from ..core.types import Wait
 
 _CHECK_EVERY = 0.1
 
@@ -24,14 +24,14 @@ class InlinePool:
 
     def submit(
         self, request: Any, what: object = "a batch", *, worker: int | None = None, deaths: int = 0
-    ) -> "InlineTicket":
-        return InlineTicket(self, request, what)
+    ) -> "InlineFuture":
+        return InlineFuture(self, request, what)
 
     def close(self) -> None:
         self._handler = _closed
 
 
-class InlineTicket:
+class InlineFuture:
     deaths = 0
 
     def __init__(self, pool: InlinePool, request: Any, what: object) -> None:

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import buffers
-from ..sources.base import Array
+from ..core import buffers
+from ..core.types import Array
 
 # Free slots that a worker keeps.
 MAX_SPARE = 16

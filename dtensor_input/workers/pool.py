@@ -7,8 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
 
-from ..errors import InputError, check_int
-from ..sources.base import Wait
+from ..core.errors import InputError, check_int
+from ..core.types import Wait
 from .codec import Codec
 from .crew import Crew, Job
 from .process import Launch
@@ -38,25 +38,25 @@ class WorkerPool:
 
     def submit(
         self, request: Any, what: object = "a batch", *, worker: int | None = None, deaths: int = 0
-    ) -> "Ticket":
+    ) -> "Future":
         """Queues `handler(request)`, without blocking.
 
         Args:
             what: Names the work in messages, after "loading". Formatted only when needed.
             worker: The only worker that may run it. Such requests run in the order given.
-            deaths: `Ticket.deaths` of an earlier request that this one continues.
+            deaths: `Future.deaths` of an earlier request that this one continues.
         """
         job = Job(self._codec.dumps(request), what, worker, deaths, worker)
         self._crew.add(job)
-        return Ticket(self, job)
+        return Future(self, job)
 
     def close(self) -> None:
-        """Kills the workers. Unfinished tickets raise InputError; results stay valid."""
+        """Kills the workers. Unfinished futures raise InputError; results stay valid."""
         self._crew.stop()
         self._crew.join(_CLOSE_TIMEOUT)
 
 
-class Ticket:
+class Future:
     """One request's result. It holds the result's memory, so drop it once that is taken."""
 
     def __init__(self, pool: WorkerPool, job: Job) -> None:

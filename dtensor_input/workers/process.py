@@ -9,7 +9,7 @@ import subprocess
 import sys
 from typing import Any, NamedTuple
 
-from ..sources.base import Array
+from ..core.types import Array
 from .channel import Channel
 from .memory import Leases, private_copy
 from .program import Program

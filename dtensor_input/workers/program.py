@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from ..sources.base import Array
+from ..core.types import Array
 from . import memory
 from .files import Mappings, check_same, inode_of
 

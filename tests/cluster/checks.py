@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from dtensor_input import DTensorDataset, TFDataServiceConfig
-from tests.oracle import assert_holds, dtensor, number, parts, write_records
+from tests.support.oracle import assert_holds, dtensor, number, parts, write_records
 
 Dataset = tf.data.Dataset
 

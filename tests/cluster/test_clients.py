@@ -9,7 +9,7 @@ import tensorflow as tf
 from dtensor_input import IndexedDataset, to_numpy
 from tests.cluster import four_clients, three_clients, two_clients
 from tests.cluster.checks import by_batch
-from tests.cluster.group import case_names, run_group
+from tests.support.clients import case_names, run_group
 
 pytestmark = pytest.mark.timeout(600)
 

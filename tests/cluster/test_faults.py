@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from tests.cluster.group import clients
-from tests.oracle import wait_until
+from tests.support.clients import clients
+from tests.support.oracle import wait_until
 
 PROGRAM = """
 import pathlib, sys, time

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.dispatcher.commands import ROOT, Shell, free_ports, until
+from tests.support.commands import ROOT, Shell, free_ports, until
 
 # Limits far beyond the tests' deadline: a wait that should not happen fails the test.
 TWO = "exit_timeout = 9000\n[mesh]\nbatch = 2\nmodel = 2\n[clients]\nper_host = 2\n"

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from dtensor_input import DTensorDataset, IndexedDataset
 from tests.cluster.checks import Dataset, assert_steps, by_batch, whole
-from tests.oracle import layout
+from tests.support.oracle import layout
 
 
 def case_one_row_group_through_overlaps(client):

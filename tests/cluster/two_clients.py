@@ -34,7 +34,7 @@ from tests.cluster.checks import (
     whole,
 )
 from tests.graph.loops import sum_of_two
-from tests.oracle import assert_holds, dtensor, layout, number, with_policy, write_records
+from tests.support.oracle import assert_holds, dtensor, layout, number, with_policy, write_records
 
 
 def case_the_global_batches_of_one_client(client):

@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from dtensor_input import DTensorDataset, to_numpy
 from dtensor_input.graph.ports import Port
-from tests.oracle import assert_holds, dtensor, layout, rows_of, start_script
-from tests.test_iteration import calling
-from tests.test_slices import Dataset, by_batch
+from tests.mesh.test_slices import Dataset, by_batch
+from tests.pipeline.test_iteration import calling
+from tests.support.oracle import assert_holds, dtensor, layout, rows_of, start_script
 
 read = tf.function(lambda iterator: next(iterator))
 

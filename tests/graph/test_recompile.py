@@ -5,8 +5,8 @@ import tensorflow as tf
 
 from tests.graph.loops import sum_of_two
 from tests.graph.test_function import counter
-from tests.oracle import dtensor, rows_of
-from tests.test_slices import Dataset, by_batch
+from tests.mesh.test_slices import Dataset, by_batch
+from tests.support.oracle import dtensor, rows_of
 
 
 def inside(name, iterator):

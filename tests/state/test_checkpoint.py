@@ -2,9 +2,9 @@ import pytest
 import tensorflow as tf
 
 from dtensor_input.testing import cpu_mesh
-from tests.oracle import dtensor, layout
+from tests.mesh.test_slices import by_batch
 from tests.state.test_resume import SOURCES, take
-from tests.test_slices import by_batch
+from tests.support.oracle import dtensor, layout
 
 
 def weight(mesh, value):

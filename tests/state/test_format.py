@@ -11,8 +11,8 @@ import pytest
 
 from dtensor_input import IndexedDataset, StreamDataset
 from dtensor_input.state import format as state_format
+from tests.mesh.test_slices import by_batch
 from tests.state.test_resume import SOURCES, saved, take
-from tests.test_slices import by_batch
 
 
 class Counting:

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from dtensor_input import IndexedDataset, InputError, StreamDataset, to_numpy
 from dtensor_input.testing import assert_resumable, cpu_mesh
-from tests.oracle import layout, number, write_records
-from tests.test_slices import Dataset, by_batch
+from tests.mesh.test_slices import Dataset, by_batch
+from tests.support.oracle import layout, number, write_records
 
 SCALAR = tf.TensorSpec([], tf.int64)
 

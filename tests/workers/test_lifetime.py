@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.workers.support import DEADLINE, is_gone, wait_until
+from tests.support.processes import DEADLINE, is_gone, wait_until
 
 # It has no `if __name__ == "__main__"`.
 SCRIPT = """
@@ -32,13 +32,13 @@ kept = pool.submit(False).result(60)
 if not os.fork():
     sys.exit()  # runs the exit handlers, which must leave the parent's workers alone
 os.wait()
-ticket = pool.submit(True)
+future = pool.submit(True)
 try:
     os.mkdir("waiting")  # on a busy machine the worker can stall before this is reached
     sys.stdin.read()
 except KeyboardInterrupt:
     pass
-assert ticket.deaths == 0 and kept.all()
+assert future.deaths == 0 and kept.all()
 """
 
 

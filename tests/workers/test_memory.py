@@ -10,10 +10,10 @@ import numpy as np
 import psutil
 import pytest
 
-from dtensor_input.sources.base import RaggedRows
+from dtensor_input.core.types import RaggedRows
 from dtensor_input.workers.crew import MAX_LENT
 from dtensor_input.workers.memory import MAX_SPARE
-from tests.workers.support import DEADLINE
+from tests.support.processes import DEADLINE
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SIZE = 10_000

@@ -13,7 +13,7 @@ import pytest
 from dtensor_input import InputError
 from dtensor_input.workers.inline import InlinePool
 from dtensor_input.workers.pool import WorkerPool
-from tests.workers.support import DEADLINE, is_gone, wait_until
+from tests.support.processes import DEADLINE, is_gone, wait_until
 
 
 def call(pool, request=None, **options):
@@ -39,8 +39,8 @@ def test_threads_share_a_pool(make_pool):
     pool = make_pool(lambda number: np.full(5000, number), 3)
 
     def read(first):
-        tickets = [pool.submit(number) for number in range(first, first + 100)]
-        return [set(ticket.result(DEADLINE).tolist()) for ticket in tickets]
+        futures = [pool.submit(number) for number in range(first, first + 100)]
+        return [set(future.result(DEADLINE).tolist()) for future in futures]
 
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         found = [x for part in threads.map(read, range(0, 400, 100)) for x in part]
@@ -50,8 +50,8 @@ def test_threads_share_a_pool(make_pool):
 def test_pinned_requests_run_in_order_in_one_worker(make_pool):
     log = []
     pool = make_pool(lambda number: log.append(number) or list(log), 2)
-    tickets = [pool.submit(number, worker=number % 2) for number in range(10)]
-    assert [t.result(DEADLINE) for t in tickets[-2:]] == [[0, 2, 4, 6, 8], [1, 3, 5, 7, 9]]
+    futures = [pool.submit(number, worker=number % 2) for number in range(10)]
+    assert [t.result(DEADLINE) for t in futures[-2:]] == [[0, 2, 4, 6, 8], [1, 3, 5, 7, 9]]
 
 
 def test_a_worker_has_no_tensorflow_and_sees_no_gpu(make_pool, monkeypatch):
@@ -175,9 +175,9 @@ def test_what_cannot_be_pickled_or_unpickled_is_a_clear_error(make_pool):
 def test_a_killed_workers_requests_are_redone(make_pool, tmp_path, action):
     pool = make_pool(obey)
     requests = [(action, tmp_path / "began"), ("a", None), ("b", None)]
-    tickets = [pool.submit(request) for request in requests]
-    assert [ticket.result(DEADLINE) for ticket in tickets] == [action, "a", "b"]
-    assert [ticket.deaths for ticket in tickets] == [1, 0, 0]
+    futures = [pool.submit(request) for request in requests]
+    assert [future.result(DEADLINE) for future in futures] == [action, "a", "b"]
+    assert [future.deaths for future in futures] == [1, 0, 0]
 
 
 def test_a_request_that_keeps_killing_workers_fails_alone(make_pool):
@@ -196,14 +196,14 @@ def test_a_worker_that_cannot_start_is_an_error(make_pool, monkeypatch, tmp_path
 
 def test_a_stall_times_out_and_once_cancelled_blocks_nothing(make_pool, tmp_path):
     pool = make_pool(obey)
-    ticket = pool.submit(("stall", tmp_path / "began"), "rows 3, 17")
+    future = pool.submit(("stall", tmp_path / "began"), "rows 3, 17")
     wait_until((tmp_path / "began").exists)
     with pytest.raises(InputError, match=r"Waited 0.1 s for worker 0 to load rows 3, 17"):
-        ticket.result(0.1)
-    assert ticket.wait.kind == "worker"
-    threading.Timer(0.05, ticket.cancel).start()
+        future.result(0.1)
+    assert future.wait.kind == "worker"
+    threading.Timer(0.05, future.cancel).start()
     with pytest.raises(concurrent.futures.CancelledError):
-        ticket.result(DEADLINE)
+        future.result(DEADLINE)
     assert call(pool, ("next", None)) == "next"
 
 
@@ -212,21 +212,21 @@ def test_submit_does_not_block_on_a_frozen_worker(make_pool):
     call(pool, b"")
     (pid,) = pool.pids
     os.kill(pid, signal.SIGSTOP)
-    tickets = [pool.submit(bytes(size)) for size in (5_000_000, 1, 3_000_000)]
+    futures = [pool.submit(bytes(size)) for size in (5_000_000, 1, 3_000_000)]
     os.kill(pid, signal.SIGCONT)
-    assert [ticket.result(DEADLINE) for ticket in tickets] == [5_000_000, 1, 3_000_000]
+    assert [future.result(DEADLINE) for future in futures] == [5_000_000, 1, 3_000_000]
 
 
-def test_close_ends_stalled_workers_and_fails_their_tickets(make_pool, tmp_path):
+def test_close_ends_stalled_workers_and_fails_their_futures(make_pool, tmp_path):
     pool = make_pool(obey)
-    tickets = [pool.submit(("stall", tmp_path / "began")) for _ in range(4)]
+    futures = [pool.submit(("stall", tmp_path / "began")) for _ in range(4)]
     wait_until((tmp_path / "began").exists)
     (pid,) = pool.pids
     pool.close()
     assert is_gone(pid)
-    for ticket in [*tickets, pool.submit(("late", None))]:
+    for future in [*futures, pool.submit(("late", None))]:
         with pytest.raises(InputError, match="closed"):
-            ticket.result(DEADLINE)
+            future.result(DEADLINE)
 
 
 def test_workers_outlive_the_thread_that_made_them_but_not_their_pool():

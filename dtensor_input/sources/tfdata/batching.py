@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ... import _tf, padding, tree
-from ...errors import ShapeError, check_int
-from ...options import Options
-from ...plan import unequal_rows
-from ..base import Array, LeafSpec
-from ..row_list import RowList
+from ... import _tf
+from ...batches import padding
+from ...batches.row_list import RowList
+from ...core import tree
+from ...core.errors import ShapeError, check_int
+from ...core.types import Array, LeafSpec
+from ...mesh.options import Options
+from ...mesh.plan import unequal_rows
 
 _LARGE_ROW_BYTES = 1 << 17
 _MOST_GATHERED = 1024
@@ -46,15 +48,15 @@ class Batching:
 
     def rows(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         """`dataset` as flat tuples of single rows."""
-        dataset = _tf.flat_dataset(dataset)
+        dataset = _tf.data.flat_dataset(dataset)
         return dataset.unbatch() if self._batched else dataset
 
     def batches(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         if self._given == self.size:
-            return _tf.flat_dataset(dataset)
+            return _tf.data.flat_dataset(dataset)
         if self._given and self.size % self._given == 0 and not self.varies:
             self._nested = True
-            return _tf.flat_dataset(dataset).batch(self.size // self._given)
+            return _tf.data.flat_dataset(dataset).batch(self.size // self._given)
         return self.batch_rows(self.rows(dataset))
 
     def batch_rows(self, rows: tf.data.Dataset) -> tf.data.Dataset:
@@ -103,7 +105,7 @@ class Batching:
         """The leaves of one batch, without a copy, or None at the end."""
         leaves = []
         for index, (tensor, spec) in enumerate(zip(tensors, self._specs, strict=False)):
-            array = _tf.view(tensor)
+            array = _tf.eager.view(tensor)
             if self._nested:
                 array = array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
             if array.shape[1:] != spec.shape:
@@ -112,7 +114,7 @@ class Batching:
         if self._batched:
             self._check_rows([len(leaf) for leaf in leaves])
         for index, tensor in zip(self._watched, tensors[len(leaves) :], strict=False):
-            if np.ptp(shapes := _tf.view(tensor), axis=0).any():
+            if np.ptp(shapes := _tf.eager.view(tensor), axis=0).any():
                 raise unequal_rows(self._names[index], shapes.tolist())
         return leaves
 
@@ -145,7 +147,7 @@ class Gathering(Batching):
     def arrays(self, tensors: Sequence[tf.Tensor]) -> list[Array] | None:
         leaves: list[Any] = []
         for index, spec in enumerate(self._specs):
-            rows = [_tf.view(tensor) for tensor in tensors[index :: len(self._specs)]]
+            rows = [_tf.eager.view(tensor) for tensor in tensors[index :: len(self._specs)]]
             if not (rows := [row.view(spec.dtype) for row in rows if row.size]):
                 return None
             for row in rows:

@@ -15,9 +15,11 @@ import numpy as np
 import tensorflow as tf
 
 from ... import _tf
-from ...errors import InputError
+from ...core.errors import InputError
+from ...core.types import Array, Json
 from ...state import values
-from ..base import Array, Chunk, Json, Reader, Saved
+from ...state.format import Saved
+from ..base import Chunk, Reader
 from . import rewrite, traits
 from .batching import Batching
 from .division import Division
@@ -47,7 +49,7 @@ class DirectRoute:
     def __init__(
         self,
         division: Division,
-        root: _tf.Stage,
+        root: _tf.stages.Stage,
         build: Callable[..., tuple[Batching, tf.data.Dataset]],
         settings: dict[str, Json],
         timeout: float,
@@ -187,7 +189,7 @@ class _DirectReader(ReplayedReader):
             return state
         if self._route.saveable and self._lock.acquire(True, self._route.timeout):
             try:
-                with _tf.on_host(), contextlib.suppress(tf.errors.OpError):
+                with _tf.eager.on_host(), contextlib.suppress(tf.errors.OpError):
                     if snapshot := self._snapshot():
                         return {**state, "snapshot": snapshot}
             finally:
@@ -206,13 +208,15 @@ class _DirectReader(ReplayedReader):
         # tf.data's own threads may begin a pass meanwhile.
         passes, before = self._seeds.current(self._start), None
         while passes != before:
-            iterator = _tf.serialize_iterator(batches.iterator)
+            iterator = _tf.iterator_state.serialize_iterator(batches.iterator)
             passes, before = self._seeds.current(self._start), passes
         # Restored, that iterator would end at once, which is wrong if another filled the cache.
-        if not self._ended and "overfills" in _tf.cache_uses(iterator):
+        if not self._ended and "overfills" in _tf.iterator_state.cache_uses(iterator):
             return self._snapshot() if self._read_ahead() else None
         # Restored, TensorFlow would wait for ever for the spent input to run out again.
-        if traits.chooses_among_finite(self._route.root) and _tf.has_spent_choice(iterator):
+        if traits.chooses_among_finite(self._route.root) and _tf.iterator_state.has_spent_choice(
+            iterator
+        ):
             return None
         prefetched = [list(map(np.asarray, leaves)) for leaves in (*self._ahead, *self._restored)]
         return {
@@ -253,10 +257,10 @@ class _DirectReader(ReplayedReader):
         if not all(map(self._batching.could_give, prefetched)):
             raise ValueError("The state's prefetched batches are not batches of this dataset.")
         iterator = base64.b64decode(snapshot["iterator"])
-        if "fills" in _tf.cache_uses(iterator):
+        if "fills" in _tf.iterator_state.cache_uses(iterator):
             for reader in list(self._route.readers):
                 reader.lose_cache()
-        _tf.deserialize_iterator(self._begin().iterator, iterator)
+        _tf.iterator_state.deserialize_iterator(self._begin().iterator, iterator)
         self._seeds.set(snapshot["passes"], only_repeated=True)
         self._restored.extend(prefetched)
 
@@ -264,7 +268,9 @@ class _DirectReader(ReplayedReader):
         """A load is about to empty the cache in memory, which tf.data would take for its end."""
         if batches := self._batches:
             with contextlib.suppress(tf.errors.OpError):
-                if "reads" in _tf.cache_uses(_tf.serialize_iterator(batches.iterator)):
+                if "reads" in _tf.iterator_state.cache_uses(
+                    _tf.iterator_state.serialize_iterator(batches.iterator)
+                ):
                     self._error = InputError(
                         "This iterator was reading the pipeline's cache, which was emptied to load "
                         "a state from before it was complete. Call iter for a new one."
@@ -272,7 +278,7 @@ class _DirectReader(ReplayedReader):
 
     def finish(self) -> None:
         starts = self._route.starts
-        with _tf.on_host():
+        with _tf.eager.on_host():
             starts.note(self._epoch + 1, self._seeds.current(starts.of(self._epoch + 1)))
 
     def close(self) -> None:

@@ -8,8 +8,9 @@ import tensorflow as tf
 from absl import logging
 
 from ... import _tf
+from ...core.types import Json
+from ...sharding.assignment import Assignment
 from ...sharding.rows import too_few_files
-from ..base import Assignment, Json
 from . import rewrite, traits
 
 Policy = tf.data.experimental.AutoShardPolicy
@@ -29,13 +30,13 @@ class Division:
     dataset: tf.data.Dataset  # what this client reads
     policy: str  # "FILE", "DATA", "OFF", or what stands in their place
     reason: str
-    terms: dict[str, Json] = dataclasses.field(default_factory=dict)
-    stand_ins: dict[int, _tf.Stage] = dataclasses.field(default_factory=dict)
+    settings: dict[str, Json] = dataclasses.field(default_factory=dict)
+    stand_ins: dict[int, _tf.stages.Stage] = dataclasses.field(default_factory=dict)
     cache_suffix: bytes = b""  # added to the names of the pipeline's cache files
 
 
 def divide(
-    dataset: tf.data.Dataset, root: _tf.Stage, assignment: Assignment, dynamic: bool
+    dataset: tf.data.Dataset, root: _tf.stages.Stage, assignment: Assignment, dynamic: bool
 ) -> Division:
     policy = dataset.options().experimental_distribute.auto_shard_policy
     if assignment.num_clients == 1 and not dynamic:
@@ -47,7 +48,7 @@ def divide(
             "The auto-shard policy HINT is not supported; use AUTO, FILE, DATA or OFF."
         )
     files, obstacle = _file_list(root)
-    terms: dict[str, Json] = {
+    settings: dict[str, Json] = {
         "files": files and f"{len(files)} from {files[0]!r} on, checksum {traits.digest(files)}",
         "pipeline": " < ".join(_names(root)),
         "length": int(dataset.cardinality()),
@@ -62,10 +63,16 @@ def divide(
             )
         # The first client's graph serves all, and names its Python functions by these tokens.
         nodes = (node for stage in root.walk() for node in stage.nodes)
-        terms["Python functions"] = [n.attr["token"].s.decode() for n in nodes if "token" in n.attr]
-        return Division(dataset, "dynamic", "the dispatcher hands out the source's pieces", terms)
+        settings["Python functions"] = [
+            n.attr["token"].s.decode() for n in nodes if "token" in n.attr
+        ]
+        return Division(
+            dataset, "dynamic", "the dispatcher hands out the source's pieces", settings
+        )
     if groups == 1:
-        return Division(dataset, "none", "there is one row group, whose first client reads", terms)
+        return Division(
+            dataset, "none", "there is one row group, whose first client reads", settings
+        )
     reason, suffix = "it was asked for", b".%d-of-%d" % (assignment.group, groups)
     if policy != Policy.DATA:
         obstacle = obstacle or too_few_files(len(files), groups, policy == Policy.AUTO)
@@ -77,7 +84,12 @@ def divide(
                 part = _by_file(dataset, root, files, assignment, suffix)
                 return _logged(
                     Division(
-                        part, "FILE", f"{len(files)} files, {groups} row groups", terms, {}, suffix
+                        part,
+                        "FILE",
+                        f"{len(files)} files, {groups} row groups",
+                        settings,
+                        {},
+                        suffix,
                     )
                 )
             except rewrite.CannotRewrite as error:
@@ -89,7 +101,7 @@ def divide(
             )
         reason = obstacle
     seeded, stand_ins = _same_order_everywhere(dataset, root, assignment.shared_seed)
-    division = Division(seeded, "DATA", reason, terms, stand_ins)
+    division = Division(seeded, "DATA", reason, settings, stand_ins)
     if not all(traits.complete(traits.cache_files(root))):
         # Clients that share a file system cannot all write one cache.
         with contextlib.suppress(rewrite.CannotRewrite):
@@ -98,7 +110,7 @@ def divide(
     return _logged(division)
 
 
-def _check_workers_can_share(root: _tf.Stage) -> None:
+def _check_workers_can_share(root: _tf.stages.Stage) -> None:
     if traits.cache_files(root):
         raise ValueError(
             "Under sharding='dynamic' every worker would read the whole of a cache file. Leave "
@@ -131,7 +143,7 @@ def _logged(division: Division) -> Division:
     return division
 
 
-def _names(root: _tf.Stage) -> Iterator[str]:
+def _names(root: _tf.stages.Stage) -> Iterator[str]:
     for stage in root.walk():
         if stage.kind not in ("Options", "Prefetch"):
             yield stage.kind + (
@@ -139,7 +151,7 @@ def _names(root: _tf.Stage) -> Iterator[str]:
             )
 
 
-def _file_list(root: _tf.Stage) -> tuple[list[bytes], str | None]:
+def _file_list(root: _tf.stages.Stage) -> tuple[list[bytes], str | None]:
     """The files that the pipeline reads, and what stands in the way of dividing it by them."""
     chain = list(root.walk())
     if any(len(stage.inputs) > 1 for stage in chain):
@@ -166,7 +178,7 @@ def _file_list(root: _tf.Stage) -> tuple[list[bytes], str | None]:
 
 def _by_file(
     dataset: tf.data.Dataset,
-    root: _tf.Stage,
+    root: _tf.stages.Stage,
     files: list[bytes],
     assignment: Assignment,
     suffix: bytes,
@@ -174,7 +186,7 @@ def _by_file(
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = Policy.FILE
     try:
-        part = _tf.auto_shard(
+        part = _tf.data.auto_shard(
             dataset.with_options(options), assignment.num_groups, assignment.group
         )
     except tf.errors.OpError:
@@ -190,8 +202,8 @@ def _by_file(
 
 
 def _same_order_everywhere(
-    dataset: tf.data.Dataset, root: _tf.Stage, seed: int
-) -> tuple[tf.data.Dataset, dict[int, _tf.Stage]]:
+    dataset: tf.data.Dataset, root: _tf.stages.Stage, seed: int
+) -> tuple[tf.data.Dataset, dict[int, _tf.stages.Stage]]:
     if not (unseeded := traits.unseeded(root)):
         return dataset, {}
     try:

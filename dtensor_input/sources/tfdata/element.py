@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ... import tree
-from ...options import Options
-from ..base import LeafSpec
+from ...core import tree
+from ...core.types import LeafSpec
+from ...mesh.options import Options
 
 
 def row_specs(element_spec: Any, options: Options, replicas: int) -> tuple[Any, int | None]:

@@ -5,9 +5,12 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from ... import _tf, background
-from ..base import Array, Chunk, Json, Reader, Saved
-from ..fingerprint import fingerprint
+from ... import _tf
+from ...batches.checksums import fingerprint
+from ...core import background
+from ...core.types import Array, Json
+from ...state.format import Saved
+from ..base import Chunk, Reader
 
 
 class Batches:
@@ -15,8 +18,8 @@ class Batches:
 
     def __init__(self, dataset: tf.data.Dataset, elements: int = 1) -> None:
         self.iterator = iter(dataset)
-        self._cancellation = _tf.Cancellation()
-        self._next = _tf.bind_next(self.iterator, elements)
+        self._cancellation = _tf.eager.Cancellation()
+        self._next = _tf.eager.bind_next(self.iterator, elements)
 
     def next(self) -> list[tf.Tensor] | None:
         try:

@@ -23,7 +23,7 @@ class CannotRewrite(Exception):
 
 def _graph(dataset: tf.data.Dataset, copies_matter: bool = True) -> Any:
     try:
-        graph = _tf.to_graph(dataset)
+        graph = _tf.data.to_graph(dataset)
     except tf.errors.OpError as error:
         raise CannotRewrite(f"TensorFlow cannot copy the pipeline ({error.message})") from None
     if not graph.node:
@@ -35,7 +35,7 @@ def _graph(dataset: tf.data.Dataset, copies_matter: bool = True) -> Any:
 
 def _rebuild(graph: Any, like: tf.data.Dataset) -> tf.data.Dataset:
     try:
-        return _tf.from_graph(graph, like)
+        return _tf.data.from_graph(graph, like)
     except tf.errors.OpError as error:
         raise CannotRewrite(f"TensorFlow cannot rebuild the pipeline ({error.message})") from None
 
@@ -74,8 +74,8 @@ def _random_nodes(graph: Any) -> list[Any]:
 
 
 def own_generators(
-    dataset: tf.data.Dataset, random: list[_tf.Stage], seed: int | None = None
-) -> tuple[tf.data.Dataset, dict[int, _tf.Stage]]:
+    dataset: tf.data.Dataset, random: list[_tf.stages.Stage], seed: int | None = None
+) -> tuple[tf.data.Dataset, dict[int, _tf.stages.Stage]]:
     """A copy whose `random` stages use the seed generators of small stand-ins, which it returns.
 
     Stages keep their seeds. Those without one get one from `seed`, if that is given.
@@ -84,15 +84,15 @@ def own_generators(
     nodes = _random_nodes(graph)
     if len(nodes) != len(random):
         raise CannotRewrite("the pipeline holds random stages inside other datasets")
-    stand_ins: dict[int, _tf.Stage] = {}
+    stand_ins: dict[int, _tf.stages.Stage] = {}
     for node, stage in zip(nodes, random, strict=True):
         key, first = id(stage.dataset), _SEEDED[node.op]
         if key not in stand_ins:
             seeds = _seeds(graph, node)
             if seeds == (0, 0) and seed is not None:
                 seeds = (len(stand_ins) + 1, seed)
-            stand_ins[key] = _tf.stages(_tf.tiny_shuffle(*seeds, stage.reseeds))
-        donor = _tf.to_graph(stand_ins[key].dataset)
+            stand_ins[key] = _tf.stages.stages(_tf.data.tiny_shuffle(*seeds, stage.reseeds))
+        donor = _tf.data.to_graph(stand_ins[key].dataset)
         (shuffle,) = _random_nodes(donor)
         for index, name in zip(range(first, len(node.input)), shuffle.input[2:], strict=False):
             _replace_input(graph, node, index, _constant(donor, name))

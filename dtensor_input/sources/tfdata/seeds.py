@@ -22,7 +22,7 @@ _DRAWS_PER_PASS = 2
 
 @dataclasses.dataclass
 class _Generator:
-    stage: _tf.Stage
+    stage: _tf.stages.Stage
     passes: int = 0  # in one epoch, if no repeat is cut short
     repeated: bool = False  # so that only looking tells how many passes were made
     _window: Any = None
@@ -32,16 +32,23 @@ class _Generator:
         # A shuffle's own state would be as long as its buffer.
         shuffle = self.stage.kind == "Shuffle"
         twin = tf.data.Dataset.range(1).shuffle(1, seed=1) if shuffle else self.stage.dataset
-        return _tf.serialize_iterator(iter(twin.with_options(_tf.plain_options())))
+        return _tf.iterator_state.serialize_iterator(
+            iter(twin.with_options(_tf.data.plain_options()))
+        )
 
     def set(self, passes: int) -> None:
-        state = _tf.with_seed_draws(self._template, passes * _DRAWS_PER_PASS)
+        state = _tf.iterator_state.with_seed_draws(self._template, passes * _DRAWS_PER_PASS)
         # Making an iterator counts as a pass, so this one is kept for `get`.
-        self._window = self._window or iter(self.stage.dataset.with_options(_tf.plain_options()))
-        _tf.deserialize_iterator(self._window, state)
+        self._window = self._window or iter(
+            self.stage.dataset.with_options(_tf.data.plain_options())
+        )
+        _tf.iterator_state.deserialize_iterator(self._window, state)
 
     def get(self) -> int:
-        return _tf.seed_draws(_tf.serialize_iterator(self._window)) // _DRAWS_PER_PASS
+        return (
+            _tf.iterator_state.seed_draws(_tf.iterator_state.serialize_iterator(self._window))
+            // _DRAWS_PER_PASS
+        )
 
 
 class _PythonGenerator(_Generator):
@@ -69,7 +76,7 @@ _uses: "weakref.WeakKeyDictionary[tf.data.Dataset, _Use]" = weakref.WeakKeyDicti
 class Seeds:
     """The generators of one pipeline. Counts are lists with one number of passes for each."""
 
-    def __init__(self, root: _tf.Stage, stand_ins: Mapping[int, _tf.Stage]) -> None:
+    def __init__(self, root: _tf.stages.Stage, stand_ins: Mapping[int, _tf.stages.Stage]) -> None:
         generators: dict[int, _Generator] = {}
         for stage, passes, repeated in _reseeding(root):
             key = id(stage.dataset)
@@ -116,8 +123,8 @@ class Starts:
 
 
 def _reseeding(
-    stage: _tf.Stage, passes: int = 1, unread: int = 0, repeated: bool = False
-) -> Iterator[tuple[_tf.Stage, int, bool]]:
+    stage: _tf.stages.Stage, passes: int = 1, unread: int = 0, repeated: bool = False
+) -> Iterator[tuple[_tf.stages.Stage, int, bool]]:
     """The reseeding stages, how often an epoch opens each, and whether that may vary.
 
     `stage` is read through `passes` times, and opened `unread` more times without being read.

@@ -7,18 +7,22 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from ... import _tf, tree
-from ...cluster.service_config import TFDataServiceConfig
-from ...errors import check_int
-from ...plan import Placement
-from ..base import INFINITE, UNKNOWN, Array, Assignment, Chunk, Json, Reader, Saved, Source
+from ... import _tf
+from ...config.service import TFDataServiceConfig
+from ...core import tree
+from ...core.errors import check_int
+from ...core.types import INFINITE, UNKNOWN, Array, Json
+from ...mesh.plan import Placement
+from ...sharding.assignment import Assignment
+from ...state.format import Saved
+from ..base import Chunk, Reader, Source
 from . import traits
 from .batching import Batching, Gathering, batched
 from .direct import DirectRoute
 from .division import Division, divide
-from .dynamic_service import DynamicRoute
 from .element import row_specs
-from .static_service import StaticRoute
+from .service.dynamic import DynamicRoute
+from .service.static import StaticRoute
 
 Route: TypeAlias = DirectRoute | StaticRoute | DynamicRoute
 
@@ -39,7 +43,7 @@ class TfDataSource(Source):
         if made:
             dataset = _call(dataset, assignment, placement.replicas, self._dynamic)
         self.element, self._given = row_specs(dataset.element_spec, options, placement.replicas)
-        self._root = root = _tf.stages(dataset)
+        self._root = root = _tf.stages.stages(dataset)
         if made:
             self._division = Division(dataset, "function", "it makes each row group's part")
         else:
@@ -104,10 +108,10 @@ class TfDataSource(Source):
             "policy": self._division.policy,
         }
 
-    def terms(self) -> dict[str, Json]:
+    def settings(self) -> dict[str, Json]:
         service = self._service
         return {
-            **self._division.terms,
+            **self._division.settings,
             "the service": service and [service.sharding, service.workers],
             "the datasets made so far": self._dynamic and f"the key {self._assignment.shared_seed}",
         }

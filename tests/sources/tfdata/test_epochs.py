@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from dtensor_input import to_numpy
 from dtensor_input.testing import assert_resumable
-from tests.test_iteration import calling
-from tests.test_slices import Dataset, by_batch
+from tests.mesh.test_slices import Dataset, by_batch
+from tests.pipeline.test_iteration import calling
 
 
 def shuffled(seed=1, rows=12, **options):

@@ -1,0 +1,14 @@
+"""All use of TensorFlow's private APIs, which a new TensorFlow release is checked against."""
+
+from . import coordination, data, dtensor, eager, function, iterator_state, service, stages
+
+__all__ = [
+    "coordination",
+    "data",
+    "dtensor",
+    "eager",
+    "function",
+    "iterator_state",
+    "service",
+    "stages",
+]

@@ -1,0 +1,87 @@
+"""tf.data's datasets and iterators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.experimental.ops import distribute
+from tensorflow.python.data.ops import dataset_ops, map_op
+
+
+def plain_options() -> tf.data.Options:
+    """Options under which a pipeline runs exactly as written, on its caller's thread."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_symbolic_checkpoint = False
+    options.experimental_warm_start = False
+    return options
+
+
+def iterator_resource(iterator: tf.data.Iterator) -> tf.Tensor:
+    return iterator._iterator_resource
+
+
+def restart_iterator(iterator: tf.data.Iterator) -> None:
+    tf.raw_ops.MakeIterator(
+        dataset=iterator._dataset._variant_tensor, iterator=iterator._iterator_resource
+    )
+
+
+def resumable_map(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
+    """A map on the caller's thread. An OutOfRangeError in it ends that one read, and no other."""
+    return map_op._MapDataset(
+        dataset, function, use_inter_op_parallelism=False, preserve_cardinality=False
+    )
+
+
+def flat_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The same pipeline with flat tuples for elements, which costs nothing per element."""
+    return dataset_ops._RestructuredDataset(dataset, tuple(tf.nest.flatten(dataset.element_spec)))
+
+
+def tiny_shuffle(seed: int, seed2: int, reshuffle: bool, generator: Any = None) -> tf.data.Dataset:
+    """A shuffle of one element with exactly these seeds, or on another shuffle's generator."""
+    dataset = tf.data.Dataset.range(1).shuffle(1, seed=1, reshuffle_each_iteration=reshuffle)
+    dataset._variant_tensor_attr = tf.raw_ops.ShuffleDatasetV3(
+        input_dataset=dataset._input_dataset._variant_tensor,
+        buffer_size=1,
+        seed=seed,
+        seed2=seed2,
+        seed_generator=tf.raw_ops.DummySeedGenerator() if generator is None else generator,
+        reshuffle_each_iteration=reshuffle,
+        **dataset._flat_structure,
+    )
+    return dataset
+
+
+def optimized(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """`dataset` as an iterator would rewrite it, which it does not once a function captures it."""
+    variant = tf.raw_ops.FinalizeDataset(
+        input_dataset=dataset._variant_tensor, **dataset._flat_structure
+    )
+    return _derived(variant, dataset)
+
+
+def auto_shard(dataset: tf.data.Dataset, shards: int, index: int) -> tf.data.Dataset:
+    return distribute._AutoShardDataset(dataset, shards, index)
+
+
+def to_graph(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
+    text = dataset._as_serialized_graph(
+        external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
+    )
+    return tf.compat.v1.GraphDef.FromString(text.numpy())
+
+
+def from_graph(graph: tf.compat.v1.GraphDef, like: tf.data.Dataset) -> tf.data.Dataset:
+    variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    return _derived(variant, like)
+
+
+def _derived(variant: tf.Tensor, like: tf.data.Dataset) -> tf.data.Dataset:
+    dataset = dataset_ops._VariantDataset(variant, like.element_spec)
+    # The graph names Python functions and resources that the original keeps alive.
+    dataset._original = like
+    return dataset.with_options(like.options())

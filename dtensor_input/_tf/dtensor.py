@@ -1,0 +1,43 @@
+"""DTensor's device and its pending work."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.dtensor.python import api as dtensor_api
+from tensorflow.python import _pywrap_dtensor_device
+from tensorflow.python.eager import context, core
+
+from .eager import _handle
+
+
+def packer(layout: Any) -> Callable[[list[tf.Tensor]], tf.Tensor]:
+    """`dtensor.pack` for one layout, without its checks of every call."""
+    device = dtensor_api._dtensor_device()
+    device._register_mesh(layout.mesh)
+    handle, text, info = _handle(), layout.to_string(), device._device_info
+
+    def pack(tensors: list[tf.Tensor]) -> tf.Tensor:
+        try:
+            return _pywrap_dtensor_device.Pack(handle, tensors, text, info, False)
+        except core._NotOkStatusException as error:
+            raise core._status_to_exception(error) from None
+
+    return pack
+
+
+def set_element_layouts(resource: tf.Tensor, layouts: list[Any]) -> None:
+    dtensor_api._dtensor_device().set_iterator_element_layouts(resource, layouts)
+
+
+def wait_for_devices() -> None:
+    """Waits for all pending DTensor work, and raises its error."""
+    context.async_wait()
+
+
+def abort_collectives(message: str) -> None:
+    context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)
+
+
+def runtime_started() -> bool:
+    return context.context()._context_handle is not None

@@ -1,0 +1,122 @@
+"""Tensors and eager ops."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import cancellation, context, core
+from tensorflow.python.framework import ops
+
+from ..core.types import Array
+
+Cancellation: TypeAlias = cancellation.CancellationManager
+
+# Tensors and eager ops. These skip TensorFlow's Python wrappers, which cost more than the ops, and
+# name their device, so that `dtensor.default_mesh` does not reach them.
+
+
+@functools.cache
+def _handle() -> Any:
+    context.ensure_initialized()
+    return context.context()._handle
+
+
+@functools.cache
+def host_device() -> str:
+    _handle()
+    return f"{context.context().host_address_space()}/device:CPU:0"
+
+
+def on_host() -> Any:
+    """A scope for plain TensorFlow work, also inside `dtensor.default_mesh`."""
+    return tf.device(host_device())
+
+
+def alias(array: Array) -> tf.Tensor:
+    """A tensor on `array`'s memory if that is writable, contiguous and aligned, else a copy.
+
+    Unlike a DLPack tensor it is freed without the GIL, which DTensor's threads must never need.
+    """
+    return ops.EagerTensor(array, host_device(), None if array.size else _dtype_enum(array))
+
+
+def _dtype_enum(array: Array) -> int:
+    return tf.as_dtype(array.dtype).as_datatype_enum
+
+
+def view(tensor: tf.Tensor) -> Array:
+    """A host tensor's values, without a copy."""
+    return tensor._numpy()
+
+
+def bind_op(
+    name: str, device: str, inputs: Sequence[tf.Tensor], outputs: int = 0, **attrs: Any
+) -> Callable[..., list[tf.Tensor]]:
+    """An eager op, ready to be run many times, each time with an optional `Cancellation`."""
+    arguments = (_handle(), device, name, list(inputs), tuple(itertools.chain(*attrs.items())))
+
+    def run(cancel: Cancellation | None = None) -> list[tf.Tensor]:
+        try:
+            if cancel is None:
+                return pywrap_tfe.TFE_Py_Execute(*arguments, outputs)
+            return pywrap_tfe.TFE_Py_ExecuteCancelable(*arguments, cancel._impl, outputs)
+        except core._NotOkStatusException as error:
+            raise core._status_to_exception(error) from None
+
+    return run
+
+
+def enqueue_all(
+    devices: Sequence[str], inputs: Iterable[Sequence[tf.Tensor]], dtypes: list[int]
+) -> None:
+    """Runs one enqueue per device. No bytecode runs between them, so Ctrl-C cannot part them."""
+    handle, attrs = _handle(), ("Tcomponents", dtypes, "timeout_ms", -1)
+    # Moving a tensor between CPU devices shares its memory. Left to the op, the move would go
+    # through a rendezvous that any thread's failing op aborts.
+    calls = [
+        (
+            handle,
+            device,
+            "QueueEnqueueV2",
+            [queue, *(t._copy_to_device(device) for t in rest)],
+            attrs,
+            0,
+        )
+        for device, (queue, *rest) in zip(devices, inputs, strict=True)
+    ]
+    collections.deque(itertools.starmap(pywrap_tfe.TFE_Py_Execute, calls), 0)
+
+
+@functools.cache
+def _next_function(dtypes: tuple[tf.DType, ...], count: int) -> Any:
+    @tf.function(input_signature=[tf.TensorSpec([], tf.resource)], autograph=False)
+    def read(iterator: tf.Tensor) -> list[list[tf.Tensor]]:
+        shapes = [None] * len(dtypes)
+        return [
+            tf.raw_ops.IteratorGetNextSync(
+                iterator=iterator, output_types=dtypes, output_shapes=shapes
+            )
+            for _ in range(count)
+        ]
+
+    with tf.init_scope():
+        return read.get_concrete_function()
+
+
+def bind_next(iterator: tf.data.Iterator, count: int) -> Callable[..., list[tf.Tensor]]:
+    """Reads `count` flat tuples, end to end. It may run beside the user's own ops.
+
+    As a bare op, its end or error would abort the rendezvous that all threads' bare ops share.
+    """
+    dtypes = tuple(spec.dtype for spec in iterator.element_spec)
+    return bind_op(
+        _next_function(dtypes, count).name,
+        host_device(),
+        [iterator._iterator_resource],
+        len(dtypes) * count,
+        executor_type="SINGLE_THREADED_EXECUTOR",
+    )

@@ -1,0 +1,1 @@
+"""From examples to the leaves of a batch: collation, signatures and padding."""

@@ -1,0 +1,42 @@
+"""Run an input-only tf.data worker."""
+
+import argparse
+import contextlib
+import dataclasses
+
+from ..config.job import JobConfig
+from . import records
+from .network import choose_host
+from .output import CommandError
+from .roles import roles
+from .servers import start_worker
+from .standalone import hold_port, port_number, require_service, run_server
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", help="this machine's name in workers.hosts, if it has several")
+    parser.add_argument("--port", type=port_number, help="over workers.port; 0 takes a free one")
+
+
+def run(config: JobConfig, args: argparse.Namespace) -> int:
+    service = require_service(config)
+    if not config.workers.hosts:
+        raise CommandError(f"{config.path} has no [workers] table; add one with its hosts.", 2)
+    host = choose_host(config, args.host, config.workers.hosts)
+    dispatcher, *others = roles(config)
+    role = next(role for role in others if role.kind == "worker" and role.host == host)
+    if args.port is not None:
+        role = dataclasses.replace(role, port=args.port)
+    target = dispatcher.fixed_address or records.running(config).get(dispatcher.name)
+    if not target:
+        raise CommandError(
+            f"{config.path} gives the dispatcher a free port, and none runs on this machine; "
+            "set service.port, or start `dtensor-input serve` first."
+        )
+    with contextlib.closing(hold_port(config, role)) as port:
+        if not dispatcher.answers(target, service.connect_timeout):
+            raise CommandError(
+                f"no dispatcher answered at {target} within {service.connect_timeout:g} s "
+                "(service.connect_timeout); run `dtensor-input serve` there."
+            )
+        run_server(config, role, port, lambda address: start_worker(address, target))

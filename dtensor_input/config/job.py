@@ -1,0 +1,307 @@
+"""A job's configuration: the mesh, and where its processes run. Never imports TensorFlow."""
+
+import collections
+import dataclasses
+import ipaddress
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from .toml_file import ConfigError as ConfigError
+from .toml_file import Table, read_toml
+
+LOOPBACK = "127.0.0.1"
+MAX_DEVICES = 65536
+
+# What the launcher tells each client.
+ENV_CLIENT_ID = "DTENSOR_CLIENT_ID"
+ENV_JOBS = "DTENSOR_JOBS"
+ENV_CONFIG = "DTENSOR_INPUT_CONFIG"
+ENV_DISPATCHER = "DTENSOR_INPUT_DISPATCHER"
+ENV_RESTART = "DTENSOR_INPUT_RESTART"
+ENV_TOKEN = "DTENSOR_INPUT_TOKEN"
+
+
+@dataclasses.dataclass(frozen=True)
+class Clients:
+    """The training processes. Those of one host take consecutive ports; 0 means free ones."""
+
+    hosts: tuple[str, ...] = (LOOPBACK,)
+    per_host: int = 1
+    port: int = 0
+    device_type: str = "CPU"
+
+
+@dataclasses.dataclass(frozen=True)
+class Service:
+    """The tf.data dispatcher. The launcher does not start an `external` one."""
+
+    host: str
+    port: int
+    external: bool
+    work_dir: Path | None
+    job_name: str
+    sharding: str
+    workers: str
+    connect_timeout: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Workers:
+    """The input-only workers, one on each host."""
+
+    hosts: tuple[str, ...] = ()
+    port: int = 0
+    external: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class JobConfig:
+    """A checked configuration file; docs/command.md explains each key.
+
+    `mesh` maps dimension names to sizes, in order. Client `c` owns the `devices_per_client`
+    devices from `c * devices_per_client` on, counting through the mesh in row-major order.
+    """
+
+    path: Path
+    mesh: dict[str, int]
+    clients: Clients = Clients()
+    service: Service | None = None
+    workers: Workers = Workers()
+    isolate: bool = False
+    token_file: Path | None = None
+    launcher_port: int = 7600
+    join_timeout: float = 300.0
+    heartbeat_timeout: float = 30.0
+    stop_timeout: float = 10.0
+    exit_timeout: float = 60.0
+
+    @property
+    def num_devices(self) -> int:
+        return math.prod(self.mesh.values())
+
+    @property
+    def num_clients(self) -> int:
+        return len(self.clients.hosts) * self.clients.per_host
+
+    @property
+    def devices_per_client(self) -> int:
+        return self.num_devices // self.num_clients
+
+    @property
+    def client_hosts(self) -> tuple[str, ...]:
+        """Each client's host, by client id."""
+        return tuple(host for host, _ in self.client_ports)
+
+    @property
+    def client_ports(self) -> list[tuple[str, int]]:
+        """Each client's host and port, by client id."""
+        first, count = self.clients.port, self.clients.per_host
+        return [(host, first and first + i) for host in self.clients.hosts for i in range(count)]
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """Every host that the file names."""
+        service = [self.service.host] if self.service else []
+        return tuple(dict.fromkeys([*self.clients.hosts, *service, *self.workers.hosts]))
+
+
+_KEYS = {
+    name: [field.name for field in dataclasses.fields(cls) if field.name != "path"]
+    for name, cls in {
+        "": JobConfig,
+        "clients": Clients,
+        "service": Service,
+        "workers": Workers,
+    }.items()
+}
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError(f"expected an address like 'host:port', got {address!r}.")
+    return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def canonical_host(host: str) -> str:
+    """One spelling for each host, so that equal ones compare equal."""
+    try:
+        return str(ipaddress.ip_address(host))
+    except ValueError:
+        return LOOPBACK if host.lower() == "localhost" else host.lower()
+
+
+def load_config(path: str | os.PathLike[str]) -> JobConfig:
+    """Reads and checks a file. Any mistake is a `ConfigError` that names the file and the key."""
+    path = Path(path)
+    top = Table(path, "", read_toml(path))
+    top.refuse_unknown(_KEYS)
+    clients = _clients(_table(top, "clients"))
+    workers = _workers(_table(top, "workers")) if "workers" in top.values else Workers()
+    config = JobConfig(
+        path=path,
+        mesh=_mesh(top.table("mesh", ...)),
+        clients=clients,
+        service=_service(_table(top, "service"), clients) if "service" in top.values else None,
+        workers=workers,
+        isolate=top.flag("isolate"),
+        token_file=top.file("token_file"),
+        launcher_port=top.integer("launcher_port", JobConfig.launcher_port, 1, 65535),
+        **{
+            key: top.seconds(key, getattr(JobConfig, key))
+            for key in _KEYS[""]
+            if key.endswith("_timeout")
+        },
+    )
+    _check_whole(config, top)
+    return config
+
+
+def _table(top: Table, name: str) -> Table:
+    table = top.table(name, {})
+    table.refuse_unknown(_KEYS)
+    return table
+
+
+def _mesh(table: Table) -> dict[str, int]:
+    if not 1 <= len(table.values) <= 16:
+        raise ConfigError(
+            f"{table.path}: [mesh] must have 1 to 16 dimensions, such as batch = 2, "
+            f"got {len(table.values)}."
+        )
+    for name in table.values:
+        table.refuse_misplaced(name, _KEYS)
+        # DTensor gives these two words a meaning of its own in layouts.
+        if not (name.isascii() and name.isidentifier()) or name in ("unsharded", "match"):
+            raise table.error(
+                name,
+                "cannot name a dimension: use letters, digits and '_', "
+                "and neither 'unsharded' nor 'match'.",
+            )
+    return {name: table.integer(name, ..., 1, MAX_DEVICES) for name in table.values}
+
+
+def _is_host(value: Any) -> bool:
+    if not isinstance(value, str):
+        return False
+    try:
+        return not ipaddress.ip_address(value).is_unspecified and "%" not in value
+    except ValueError:
+        labels = value.removesuffix(".").split(".")
+        named = all(re.fullmatch(r"\w[\w-]{0,62}", label, re.ASCII) for label in labels)
+        return named and len(value) < 254 and not labels[-1].isdecimal()
+
+
+def _host(table: Table, key: str, default: Any) -> str:
+    expected = "a machine's name or IP address in quotes, without a port"
+    return canonical_host(table.take(key, default, expected, _is_host))
+
+
+def _hosts(table: Table, default: Any) -> tuple[str, ...]:
+    expected = 'a list of one or more hosts, such as ["node-a", "node-b"]'
+    listed = table.take("hosts", default, expected, lambda v: isinstance(v, list) and v)
+    hosts = tuple(_host(Table(table.path, table.name, {"hosts": h}), "hosts", ...) for h in listed)
+    [(host, count)] = collections.Counter(hosts).most_common(1)
+    if count > 1:
+        way_out = ", and set per_host for more clients there" if table.name == "clients" else ""
+        raise table.error("hosts", f"lists {host!r} {count} times: list it once{way_out}.")
+    return hosts
+
+
+def _clients(table: Table) -> Clients:
+    per_host = table.integer("per_host", Clients.per_host, 1, 1024)
+    return Clients(
+        hosts=_hosts(table, Clients.hosts),
+        per_host=per_host,
+        port=table.integer("port", 0, 0, 65536 - per_host),
+        device_type=table.choice("device_type", ("CPU", "GPU", "TPU")),
+    )
+
+
+def _port(table: Table) -> int:
+    port = table.integer("port", 0, 0, 65535)
+    if table.flag("external") and not port:
+        raise table.error("port", "must be set when external = true: a free one cannot be found.")
+    return port
+
+
+def _service(table: Table, clients: Clients) -> Service:
+    service = Service(
+        host=_host(table, "host", clients.hosts[0]),
+        port=_port(table),
+        external=table.flag("external"),
+        work_dir=table.file("work_dir"),
+        job_name=table.text("job_name", "train"),
+        sharding=table.choice("sharding", ("static", "dynamic")),
+        workers=table.choice("workers", ("local", "any")),
+        connect_timeout=table.seconds("connect_timeout", 30.0),
+    )
+    if service.workers == "any" and service.sharding != "dynamic":
+        raise table.error("workers", "= 'any' needs sharding = 'dynamic', got 'static'.")
+    return service
+
+
+def _workers(table: Table) -> Workers:
+    return Workers(_hosts(table, ...), _port(table), table.flag("external"))
+
+
+def _check_whole(config: JobConfig, top: Table) -> None:
+    """The rules that span tables."""
+    if config.num_devices > MAX_DEVICES:
+        raise top.error("mesh", f"has {config.num_devices} devices; the limit is {MAX_DEVICES}.")
+    if config.num_devices % config.num_clients:
+        raise top.error(
+            "mesh",
+            f"has {config.num_devices} devices, which do not divide over {config.num_clients} "
+            f"clients ({len(config.clients.hosts)} in clients.hosts x clients.per_host = "
+            f"{config.clients.per_host}); change one of them.",
+        )
+    service = config.service
+    if config.workers.hosts and not (service and service.workers == "any"):
+        raise top.error(
+            "workers",
+            "would never be read: set sharding = 'dynamic' and workers = 'any' in [service].",
+        )
+    local = [host for host in config.hosts if is_loopback(host)]
+    remote = [host for host in config.hosts if not is_loopback(host)]
+    if config.isolate and (remote or config.workers.external or (service and service.external)):
+        found = f"host {remote[0]!r}" if remote else "external = true"
+        raise top.error(
+            "isolate", f"= true cuts the job off from everything else, but it has {found}."
+        )
+    if local and remote:
+        raise ConfigError(
+            f"{config.path}: {remote[0]!r} cannot reach the loopback host {local[0]!r}; give "
+            "clients.hosts, service.host and workers.hosts addresses that all of them can reach."
+        )
+    _check_ports(config)
+
+
+def _check_ports(config: JobConfig) -> None:
+    claims = [(place, "clients.port") for place in config.client_ports]
+    claims += [((host, config.workers.port), "workers.port") for host in config.workers.hosts]
+    if config.service:
+        claims.append(((config.service.host, config.service.port), "service.port"))
+    if len(config.hosts) > 1:
+        claims.append(((config.hosts[0], config.launcher_port), "launcher_port"))
+    owners: dict[tuple[str, int], str] = {}
+    for (host, port), key in claims:
+        if port and owners.setdefault((host, port), key) != key:
+            raise ConfigError(
+                f"{config.path}: {owners[host, port]} and {key} both take port {port} on {host}; "
+                "change one. A host's clients take consecutive ports."
+            )

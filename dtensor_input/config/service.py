@@ -1,0 +1,62 @@
+"""The options of the tf.data service route."""
+
+import dataclasses
+from typing import Any
+
+from ..core.errors import check_choice, check_seconds
+
+
+@dataclasses.dataclass(frozen=True)
+class TFDataServiceConfig:
+    """Routes a tf.data pipeline through a tf.data service.
+
+    Attributes:
+        dispatcher_address: `host:port` of any TensorFlow DispatchServer; `grpc://` may lead.
+        job_name: Names this job's work on the dispatcher. It may be reused.
+        sharding: "static" gives the same batches as without the service. "dynamic" lets the
+            dispatcher hand out the source's pieces, and cannot be saved.
+        workers: "local" reads from the worker in this process. "any", with dynamic sharding
+            only, also reads from workers on input-only hosts.
+        connect_timeout: Seconds to wait for the dispatcher to answer.
+    """
+
+    dispatcher_address: str
+    job_name: str
+    sharding: str = "static"
+    workers: str = "local"
+    connect_timeout: float = 30.0
+
+    def __post_init__(self) -> None:
+        for name in ("dispatcher_address", "job_name"):
+            if not isinstance(getattr(self, name), str):
+                raise TypeError(f"{name} must be a string, got {getattr(self, name)!r}.")
+        host, _, port = self.address.rpartition(":")
+        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise ValueError(
+                "dispatcher_address must look like 'host:port' or 'grpc://host:port', "
+                f"got {self.dispatcher_address!r}."
+            )
+        if not self.job_name:
+            raise ValueError("job_name must not be empty.")
+        check_choice("sharding", self.sharding, ("static", "dynamic"))
+        check_choice("workers", self.workers, ("local", "any"))
+        if self.workers == "any" and self.sharding != "dynamic":
+            raise ValueError(
+                "workers='any' needs sharding='dynamic': under static sharding every worker "
+                "would give the same rows."
+            )
+        check_seconds("connect_timeout", self.connect_timeout)
+
+    @property
+    def address(self) -> str:
+        """The dispatcher's `host:port`."""
+        return self.dispatcher_address.removeprefix("grpc://")
+
+
+def as_service_config(config: Any) -> TFDataServiceConfig:
+    """Accepts TensorFlow's own configuration object as well as ours."""
+    if isinstance(config, TFDataServiceConfig):
+        return config
+    if not (hasattr(config, "dispatcher_address") and hasattr(config, "job_name")):
+        raise TypeError(f"tf_data_service_config must be a TFDataServiceConfig, got {config!r}.")
+    return TFDataServiceConfig(config.dispatcher_address, config.job_name)

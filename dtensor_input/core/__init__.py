@@ -1,0 +1,1 @@
+"""Errors, types, trees and buffers, which every layer uses."""

@@ -1,0 +1,1 @@
+"""Our data in other libraries' loops."""

@@ -1,0 +1,1 @@
+"""Host arrays -> device slices -> DTensors."""

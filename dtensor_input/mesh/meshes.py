@@ -1,0 +1,69 @@
+"""Reads TensorFlow's meshes and layouts into the plain numbers of `sharding`."""
+
+import json
+import zlib
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ..cluster import store
+from ..sharding.grid import Grid, Ints, Spec
+
+dtensor = tf.experimental.dtensor
+
+
+def local_devices(mesh: Any) -> Ints:
+    """The places in the mesh of this client's devices, in the order that `pack` takes them."""
+    return np.array(mesh.local_device_ids(), np.int64) - mesh.min_global_device_id()
+
+
+def client_id(mesh: Any) -> int:
+    return dtensor.client_id() if mesh.num_local_devices() < mesh.size else 0
+
+
+def read_grid(mesh: Any, timeout: float) -> Grid:
+    if not isinstance(mesh, dtensor.Mesh):
+        raise TypeError(f"mesh must be a tf.experimental.dtensor.Mesh, got {mesh!r}.")
+    if not mesh.num_local_devices():
+        raise ValueError(
+            f"This client has no device in the mesh {mesh.to_string()}. "
+            "Make the dataset only on the clients that have."
+        )
+    dims = dict(zip(mesh.dim_names, mesh.shape(), strict=True))
+    if mesh.num_local_devices() == mesh.size:
+        return Grid.in_blocks(dims)
+    clients = dtensor.num_clients()
+    if clients == 1:
+        raise ValueError(
+            f"The mesh has {mesh.size} devices, of which {mesh.num_local_devices()} are local, "
+            "but this job has one client. Call dtensor_input.initialize() or set DTENSOR_JOBS."
+        )
+    if devices := mesh.global_devices():
+        owners = np.array([tf.DeviceSpec.from_string(device).task for device in devices])
+        return Grid(tuple(dims), tuple(dims.values()), owners)
+    # A mesh lists only its local devices, so each client tells the others which those are. The
+    # usual equal runs need no waiting; the clients compare their grids before the first batch.
+    places = sorted(local_devices(mesh).tolist())
+    key = f"devices/{zlib.crc32(f'{mesh.name} {dims}'.encode()):x}"
+    grid = Grid.in_blocks(dims, clients)
+    told = store.publish(f"{key}/{dtensor.client_id()}", json.dumps(places))
+    if grid.devices_of(dtensor.client_id()).tolist() == places:
+        return grid
+    if json.loads(told) != places:
+        raise ValueError(
+            f"Two meshes of shape {grid} give this client different devices. "
+            "Give each its own mesh_name, or list its global_devices."
+        )
+    for client in range(clients):
+        what = f"client {client} to make a dataset on the mesh {grid}"
+        grid.owners[json.loads(store.fetch(f"{key}/{client}", timeout, what))] = client
+    return Grid(grid.names, grid.sizes, grid.owners)
+
+
+def read_spec(layout: Any) -> Spec:
+    return tuple(None if name == dtensor.UNSHARDED else name for name in layout.sharding_specs)
+
+
+def make_layout(spec: Spec, mesh: Any) -> Any:
+    return dtensor.Layout([name or dtensor.UNSHARDED for name in spec], mesh)

@@ -1,0 +1,188 @@
+"""Checks layouts against the mesh and the element, and fixes what each client and device holds."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ..batches import padding
+from ..core import tree
+from ..core.errors import ShapeError
+from ..core.types import LeafSpec
+from ..sharding.grid import Grid, Spec, nearest_multiples
+from ..sharding.rows import RowGroup, row_groups
+from . import meshes
+from .options import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafPlan:
+    name: str
+    dtype: np.dtype[Any]
+    row_shape: tuple[int | None, ...]
+    spec: Spec
+    padded: bool
+    fill: Any
+
+
+class Placement:
+    """The part of the plan that does not depend on the data: the grid and the row groups."""
+
+    def __init__(self, mesh: Any, layouts: Any, options: Options) -> None:
+        self.mesh = mesh
+        self.layouts = layouts
+        self.options = options
+        self.grid = meshes.read_grid(mesh, options.timeout)
+        self.client = meshes.client_id(mesh)
+        self.devices = meshes.local_devices(mesh)
+        row_dims = _row_dims(self.grid, mesh, layouts, options.batch_dim)
+        for name, dim in row_dims.items():
+            _check_batch_size(self.grid, name, dim, options.global_batch_size)
+        (self.replicas,) = self.grid.shard_counts((next(iter(row_dims.values())),))
+        self.groups = row_groups(self.grid, row_dims.values(), options.global_batch_size)
+        # Whether some leaf is cut within its rows, which takes a copy.
+        self.cuts_rows = layouts is not None and any(
+            any(meshes.read_spec(layout)[1:]) for layout in tree.flatten(layouts)
+        )
+        self.group_of = {c: index for index, g in enumerate(self.groups) for c in g.clients}
+
+    @property
+    def group(self) -> RowGroup:
+        return self.groups[self.group_of[self.client]]
+
+
+class Plan:
+    """Everything that is the same in every step."""
+
+    def __init__(self, placement: Placement, element: Any) -> None:
+        self.placement = placement
+        self.options = options = placement.options
+        self.leaves = _plan_leaves(placement, element)
+        # What a step yields: the element's leaves, then the mask if there is one.
+        self.outputs = list(self.leaves)
+        self.structure = element
+        if options.pads_last_batch:
+            rows = self.leaves[0].spec[:1]
+            self.outputs.append(LeafPlan("mask", np.dtype(bool), (), rows, False, False))
+            self.structure = (element, None)
+        self.layouts = [meshes.make_layout(leaf.spec, placement.mesh) for leaf in self.outputs]
+        self.specs = [
+            tf.TensorSpec((options.global_batch_size, *leaf.row_shape), tf.as_dtype(leaf.dtype))
+            for leaf in self.outputs
+        ]
+
+    def step_shape(self, leaf: LeafPlan, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+        """A leaf's row shape in one step, from the row groups' longest rows."""
+        if not leaf.padded and any(tuple(shape) != tuple(shapes[0]) for shape in shapes):
+            raise unequal_rows(leaf.name, shapes)
+        sizes = []
+        counts = self.placement.grid.shard_counts(leaf.spec)
+        for axis, (static, shards) in enumerate(zip(leaf.row_shape, counts[1:], strict=True)):
+            size = max(shape[axis] for shape in shapes) if static is None else static
+            if static is None and leaf.padded:
+                size += -size % math.lcm(shards, self.options.pad_to_multiple_of)
+            if size % shards:
+                problem = _indivisible(leaf.name, axis + 1, size, shards, leaf.spec)
+                raise ShapeError(f"{problem}; give padding_values to round it up.")
+            sizes.append(size)
+        return tuple(sizes)
+
+
+def unequal_rows(name: str, shapes: Sequence[Sequence[int]]) -> ShapeError:
+    other = next(shape for shape in shapes if tuple(shape) != tuple(shapes[0]))
+    return ShapeError(
+        f"Rows of {name} in one batch have the shapes {list(shapes[0])} and {list(other)}. "
+        "Give padding_values, with a value for this leaf, to pad them to the longest."
+    )
+
+
+def _row_dims(grid: Grid, mesh: Any, layouts: Any, batch_dim: str | None) -> dict[str, str | None]:
+    """For each leaf's name, the mesh dimension that shards its rows."""
+    dims = ", ".join(map(repr, grid.names))
+    if batch_dim is not None and batch_dim not in grid.names:
+        raise ValueError(f"batch_dim {batch_dim!r} is not among the mesh's dimensions: {dims}.")
+    if layouts is None:
+        if batch_dim is None:
+            raise ValueError(f"Give layouts, or as batch_dim one of the mesh's dimensions: {dims}.")
+        return {"every leaf": batch_dim}
+    row_dims = {}
+    for name, layout in zip(tree.names(layouts), tree.flatten(layouts), strict=True):
+        if not isinstance(layout, tf.experimental.dtensor.Layout):
+            raise TypeError(f"layouts must hold a dtensor.Layout for {name}, got {layout!r}.")
+        if layout.mesh != mesh:
+            raise ValueError(
+                f"The layout of {name} is on another mesh, {layout.mesh.to_string()}, than "
+                f"mesh={mesh.to_string()}. Make the layouts on the dataset's mesh."
+            )
+        spec = meshes.read_spec(layout)
+        if unknown := set(spec) - {None, *grid.names}:
+            raise ValueError(f"The layout of {name} names {unknown}; the mesh has {dims}.")
+        # A layout of rank 0 is refused once the leaf's own rank is known.
+        row_dims[name] = spec[0] if spec else batch_dim
+        if batch_dim not in (None, row_dims[name]):
+            raise ValueError(
+                f"batch_dim {batch_dim} was specified but at least one layout did not contain it: "
+                f"{name} has {layout.sharding_specs}, which must start with it. "
+                "Leave batch_dim out to mix layouts."
+            )
+    if not row_dims:
+        raise ValueError("layouts is empty; give a Layout for each leaf, or leave it out.")
+    return row_dims
+
+
+def _check_batch_size(grid: Grid, name: str, dim: str | None, size: int) -> None:
+    (replicas,) = grid.shard_counts((dim,))
+    if size % replicas:
+        raise ValueError(
+            f"global_batch_size={size} does not divide over the {replicas} replicas of mesh "
+            f"dimension {dim!r}, which shards the rows of {name}; "
+            f"use {nearest_multiples(size, replicas)}."
+        )
+
+
+def _indivisible(name: str, axis: int, size: int, shards: int, spec: Spec) -> str:
+    return (
+        f"Dimension {axis} of {name} has size {size}, which does not divide over the {shards} "
+        f"shards of mesh dimension {spec[axis]!r}"
+    )
+
+
+def _plan_leaves(placement: Placement, element: Any) -> list[LeafPlan]:
+    options, layouts = placement.options, placement.layouts
+    names = tree.names(element)
+    rows: list[LeafSpec] = tree.flatten(element)
+    if not rows:
+        raise ValueError("The dataset's element has no leaves; it needs at least one tensor.")
+    if layouts is None:
+        specs = [(options.batch_dim, *[None] * len(row.shape)) for row in rows]
+    elif tree.names(layouts) == names:
+        specs = [meshes.read_spec(layout) for layout in tree.flatten(layouts)]
+    else:
+        raise ValueError(
+            f"The structure of layouts is not the element's: layouts has "
+            f"{', '.join(tree.names(layouts))}, but the element has {', '.join(names)}. "
+            "Give one Layout per leaf, nested in the same way."
+        )
+    leaves = []
+    values = padding.fill_values(options.padding_values, element)
+    for name, row, spec, value in zip(names, rows, specs, values, strict=True):
+        if len(spec) != len(row.shape) + 1:
+            raise ValueError(
+                f"Expected layout with rank {len(row.shape) + 1} for {name}, whose batches have "
+                f"shape {[options.global_batch_size, *row.shape]}, got {list(spec)}. "
+                f"Check the layout, and dataset_already_batched={options.already_batched}."
+            )
+        counts = placement.grid.shard_counts(spec)
+        for axis, size in enumerate(row.shape, 1):
+            if size is not None and size % counts[axis]:
+                raise ValueError(
+                    f"{_indivisible(name, axis, size, counts[axis], spec)}; make it "
+                    f"{nearest_multiples(size, counts[axis])}, or leave it unsharded."
+                )
+        used = options.pads_last_batch or None in row.shape
+        fill = padding.as_fill(value if used else None, row.dtype, name)
+        leaves.append(LeafPlan(name, row.dtype, row.shape, spec, value is not None, fill))
+    return leaves

@@ -1,0 +1,1 @@
+"""Position -> index: permutations, samplers and schedules."""

@@ -1,0 +1,76 @@
+"""The arguments that choose an order: `shuffle`, `seed`, `sampler` and `repeat`."""
+
+from typing import Any
+
+from ..core.errors import check_bool
+from ..core.types import Json
+from ..sharding.assignment import Assignment
+from .computed import Order, check_sized
+from .permutation import check_seed
+from .samplers import BatchSampler, is_ours
+from .schedule import ComputedSchedule, SampledSchedule, Schedule
+from .user_sampler import Passes, passes_over
+
+
+class Ordering:
+    """Checks the arguments, for data of `size` rows."""
+
+    def __init__(self, size: int, shuffle: Any, seed: Any, sampler: Any, repeat: bool) -> None:
+        self.size, self.repeat, self._sampler = size, repeat, sampler
+        self._seed = None if seed is None else check_seed(seed)
+        if check_bool("shuffle", shuffle) and sampler is not None:
+            raise ValueError("Pass shuffle=True or a sampler, not both: a sampler is the order.")
+        self.reorders = bool(shuffle) or sampler is not None
+        self._order: Order | Passes
+        if sampler is None:
+            self._order = Order(size, size, shuffle)
+        elif is_ours(sampler):
+            self._order = sampler._order()
+            if self._order.size > size:
+                raise ValueError(
+                    f"The sampler draws from {self._order.size} rows, but the data has {size}. "
+                    "Make it from the same data."
+                )
+        elif isinstance(sampler, BatchSampler) or not hasattr(sampler, "__iter__"):
+            raise TypeError(
+                f"sampler must be an iterable of single indices, got {type(sampler).__name__}. "
+                "The library makes the batches."
+            )
+        else:
+            self._order = passes_over(sampler, check_sized("sampler", sampler), size)
+        self.length = self._order.length or 0
+        if not self.length:
+            raise ValueError("The sampler is empty: its length is 0.")
+
+    @property
+    def computed(self) -> bool:
+        return isinstance(self._order, Order)
+
+    def seeds(self, assignment: Assignment) -> tuple[int, int]:
+        """The seeds for `transform` and for the order."""
+        seed = assignment.shared_seed if self._seed is None else self._seed
+        if not is_ours(self._sampler):
+            return seed, seed
+        # A seed that the sampler drew for itself gives way to any that has to be shared.
+        shared = self._seed is not None or assignment.num_clients > 1
+        return seed, seed if self._sampler._seed_is_local and shared else self._sampler.seed
+
+    def schedule(self, assignment: Assignment) -> Schedule:
+        if isinstance(self._order, Order):
+            return ComputedSchedule(self._order, self.repeat, assignment)
+        return SampledSchedule(self._order, self.length, self.repeat, assignment)
+
+    def facts(self) -> dict[str, Json]:
+        return {"rows": self.size, "order": self.describe(), "repeat": self.repeat}
+
+    def describe(self) -> str:
+        """Saved states hold this text, so it may not change."""
+        order = self._order
+        if not isinstance(order, Order):
+            return f"{self.length} from a sampler"
+        text = "drawn" if order.replacement else "shuffled" if order.shuffle else "sequential"
+        if (order.size, order.length) != (self.size, self.size):
+            text += f", {order.length} of {order.size}"
+        if order.num_replicas > 1:
+            text += f", rank {order.rank} of {order.num_replicas}"
+        return text

@@ -1,0 +1,70 @@
+"""Which index stands at each position of an epoch, where that can be computed."""
+
+import dataclasses
+from typing import Any
+
+from ..core.types import Array, Json
+from . import permutation
+
+# Indices are computed for this many positions at once, since NumPy's cost is per call.
+BLOCK = 2048
+ANY_COUNT = 2**64 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """The order of `IndexedDataset(shuffle=...)` and of each of our samplers."""
+
+    size: int  # of the data
+    length: int  # of an epoch
+    shuffle: bool = False
+    replacement: bool = False
+    num_replicas: int = 1
+    rank: int = 0
+
+    def __post_init__(self) -> None:
+        if max(self.size, self.length) > permutation.MAX_LENGTH:
+            raise ValueError(
+                f"An epoch can have at most 2**62 rows, got {max(self.size, self.length)}."
+            )
+
+    def indices(self, positions: Array, seed: int, epoch: int) -> Array:
+        if not len(positions):
+            return positions
+        if self.num_replicas > 1:
+            # Ranks take turns through one order, whose start pads its end.
+            positions = (positions * self.num_replicas + self.rank) % self.size
+        if not self.shuffle:
+            return positions
+        choose = permutation.drawn if self.replacement else permutation.shuffled
+        return choose(positions, self.size, seed, epoch)
+
+    def facts(self) -> dict[str, Json]:
+        return dataclasses.asdict(self)
+
+
+def check_sized(name: str, value: Any) -> int:
+    if not hasattr(type(value), "__len__"):
+        raise TypeError(f"{name} must have a length, got {type(value).__name__}.")
+    return len(value)
+
+
+def check_state(state: Any, facts: dict[str, Json], counters: dict[str, int]) -> None:
+    """Refuses a state unless it repeats `facts`, and has each counter from 0 to its limit."""
+    if not isinstance(state, dict):
+        raise ValueError(f"The state must be a dict from state_dict(), got {state!r:.200}.")
+    missing = [key for key in (*facts, *counters) if key not in state]
+    if missing:
+        raise ValueError(f"The state {state!r:.200} lacks {missing}. Load one from state_dict().")
+    theirs = {key: state[key] for key in facts if state[key] != facts[key]}
+    if theirs:
+        raise ValueError(
+            f"The state was saved with {theirs}, but here it is "
+            f"{ {key: facts[key] for key in theirs} }. Load it where the data and the arguments "
+            "are those it was saved with."
+        )
+    for key, limit in counters.items():
+        if type(state[key]) is not int or not 0 <= state[key] <= limit:
+            raise ValueError(
+                f"The state's {key} must be an integer from 0 to {limit}, got {state[key]!r:.60}."
+            )

@@ -1,0 +1,143 @@
+"""Samplers that take torchdata's arguments, and resume in constant time."""
+
+import numbers
+import secrets
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, TypeGuard
+
+from ..core.errors import check_bool, check_int
+from .computed import Order, check_sized
+from .permutation import check_seed
+from .sampler_base import ForeignSampler, IndexSampler, Sampler, SamplerIterator, State
+
+
+class SequentialSampler(IndexSampler):
+    """Yields the indices of `data_source` in order."""
+
+    def __init__(self, data_source: Sized) -> None:
+        super().__init__()
+        check_sized("data_source", data_source)
+        self.data_source = data_source
+
+    def _order(self) -> Order:
+        return Order(len(self.data_source), len(self.data_source))
+
+
+class RandomSampler(IndexSampler):
+    """Yields `num_samples` indices of `data_source`, by default one for each, anew each epoch.
+
+    Without replacement they come from one permutation after another. `seed=None` draws a seed,
+    which the state records.
+    """
+
+    def __init__(
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        check_sized("data_source", data_source)
+        self.data_source = data_source
+        self.replacement = check_bool("replacement", replacement)
+        self._num_samples = None if num_samples is None else _positive("num_samples", num_samples)
+        # 53 bits pass through any JSON tool unrounded.
+        self.seed = secrets.randbits(53) if seed is None else check_seed(seed)
+        self._seed_is_local = seed is None
+        self._order()
+
+    @property
+    def num_samples(self) -> int:
+        return self._num_samples or len(self.data_source)
+
+    def _order(self) -> Order:
+        size = len(self.data_source)
+        if not size:
+            raise ValueError(
+                "data_source is empty, so num_samples indices cannot be drawn from it."
+            )
+        return Order(size, self.num_samples, shuffle=True, replacement=self.replacement)
+
+
+class DistributedSampler(IndexSampler):
+    """Yields one rank's indices of `dataset`, as many for every rank.
+
+    Indices are repeated to make them as many or, with `drop_last`, left out. IndexedDataset does
+    not need this: it divides one order among the clients itself.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int,
+        rank: int,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        super().__init__()
+        check_sized("dataset", dataset)
+        self.dataset = dataset
+        self.num_replicas = check_int("num_replicas", num_replicas, 1)
+        self.rank = check_int("rank", rank, 0)
+        if self.rank >= self.num_replicas:
+            raise ValueError(
+                f"Invalid rank {rank}: with num_replicas={num_replicas} it must be from 0 to "
+                f"{num_replicas - 1}."
+            )
+        self.shuffle = check_bool("shuffle", shuffle)
+        self.seed = check_seed(seed)
+        self.drop_last = check_bool("drop_last", drop_last)
+
+    def _order(self) -> Order:
+        size = len(self.dataset)
+        length = _parts(size, self.num_replicas, self.drop_last)
+        return Order(size, length, self.shuffle, num_replicas=self.num_replicas, rank=self.rank)
+
+
+class BatchSampler:
+    """Yields lists of `batch_size` indices from `sampler`, and keeps its epoch and state.
+
+    The state counts indices, so it loads at any batch size. A sampler without state is read again
+    up to the position.
+    """
+
+    def __init__(self, sampler: Iterable[int], batch_size: int, drop_last: bool) -> None:
+        if not isinstance(sampler, Iterable):
+            raise TypeError(f"sampler must be iterable, got {type(sampler).__name__}.")
+        self.sampler: Any = sampler
+        self.batch_size = _positive("batch_size", batch_size)
+        self.drop_last = check_bool("drop_last", drop_last, ValueError)
+        self._indices: Sampler = sampler if is_ours(sampler) else ForeignSampler(sampler)
+
+    def __len__(self) -> int:
+        return _parts(len(self.sampler), self.batch_size, self.drop_last)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return SamplerIterator(self._indices, self.batch_size, self.drop_last)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._indices.set_epoch(epoch)
+
+    def state_dict(self) -> State:
+        return self._indices.state_dict()
+
+    def load_state_dict(self, state_dict: State) -> None:
+        self._indices.load_state_dict(state_dict)
+
+
+def is_ours(sampler: Any) -> TypeGuard[IndexSampler]:
+    """Whether the order can be computed. A subclass may have changed it."""
+    return type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+
+
+def _parts(total: int, size: int, drop_last: bool) -> int:
+    return total // size if drop_last else -(-total // size)
+
+
+def _positive(name: str, value: Any) -> int:
+    # One error for every kind of fault, as in torchdata.
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}.")
+    return int(value)

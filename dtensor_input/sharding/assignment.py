@@ -1,0 +1,30 @@
+"""What one client reads."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from ..core.types import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    """What one client's source is to produce."""
+
+    global_batch_size: int
+    rows: Array  # the row group's places in the global batch, ascending
+    group: int
+    num_groups: int
+    num_clients: int
+    # False where another client of the group reads, and sends this one its slices.
+    reads: bool
+    # False under last_batch="drop": a short step is thrown away, so its leaves are not needed.
+    keeps_partial: bool
+    # For a source that was given no seed: random, below 2**63, and equal on all clients.
+    shared_seed: int
+    # From the element's structure to whether each leaf has a padding value.
+    padded: Callable[[Any], list[bool]]
+    # For waits on other processes inside `Source.open`, which the pipeline cannot watch.
+    timeout: float = 300.0
+    # False lets a state load onto other content of the same length.
+    check_data: bool = True

@@ -1,0 +1,1 @@
+"""The source that joins an order and a table."""

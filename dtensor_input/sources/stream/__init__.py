@@ -1,0 +1,1 @@
+"""StreamDataset and its source."""

@@ -1,0 +1,1 @@
+"""Reading a pipeline through the tf.data service."""

@@ -1,0 +1,1 @@
+"""Shards that can only be iterated."""

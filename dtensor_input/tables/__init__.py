@@ -1,0 +1,1 @@
+"""Index -> rows: arrays, columns, Arrow and Python objects."""

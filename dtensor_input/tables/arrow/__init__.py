@@ -1,0 +1,1 @@
+"""Arrow tables and Hugging Face datasets, read in place."""

@@ -1,0 +1,64 @@
+"""Any object with `__len__` and `__getitem__` as a table."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..batches.collate import blame, detach, name_rows
+from ..batches.leaves import namer
+from ..core.types import Array
+from .base import Table, as_slice
+from .columns import pick_columns
+
+
+class ObjectTable(Table):
+    """Anything with `__len__` and `__getitem__`, cut down to `columns` if they are given."""
+
+    def __init__(
+        self, data: Any, columns: Sequence[Any] | None = None, optional: bool = False
+    ) -> None:
+        self._data, self._columns, self._optional = data, columns, optional
+        self.size = len(data)
+        self.plain = type(data) is range
+
+    def examples(self, indices: Array) -> list[Any]:
+        data = self._data
+        # Arrays on disk, such as HDF5's, read a slice much faster than its rows.
+        if _is_array(data) and (run := as_slice(indices)):
+            examples = self._together(lambda: np.array(data[run]), indices)
+        elif callable(getattr(type(data), "__getitems__", None)):
+            examples = self._together(lambda: data.__getitems__(indices.tolist()), indices)
+        else:
+            return [self._own(self._item(index), index) for index in indices.tolist()]
+        return [self._own(*pair) for pair in zip(examples, indices.tolist(), strict=True)]
+
+    def _item(self, index: int) -> Any:
+        try:
+            return self._data[index]
+        except Exception as error:
+            raise blame(error, f"the data's __getitem__, on row {index}")  # noqa: B904
+
+    def _together(self, read: Any, indices: Array) -> Any:
+        rows = name_rows(len(indices), namer(indices))
+        try:
+            examples = read()
+        except Exception as error:
+            raise blame(error, f"the data, on {rows}")  # noqa: B904
+        if isinstance(examples, Mapping) or len(examples) != len(indices):
+            raise ValueError(
+                f"Asked for {len(indices)} examples ({rows}), the data gave a "
+                f"{type(examples).__name__} of {len(examples)}. It must give a list with one "
+                "example for each index."
+            )
+        return examples
+
+    def _own(self, example: Any, index: int) -> Any:
+        if self._columns is not None:
+            example = pick_columns(example, self._columns, self._optional, index)
+        return detach(example)
+
+
+def _is_array(data: Any) -> bool:
+    # A wrapper that only forwards an array's attributes may treat a slice as if it were one row.
+    return hasattr(type(data), "__array__") and hasattr(data, "shape") and hasattr(data, "dtype")

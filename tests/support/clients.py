@@ -1,0 +1,116 @@
+"""Real clients that run many cases in one launch: `python -m tests.support.clients MODULE FOLDER`.
+
+A case is a function named `case_...` that takes a `Client`, and runs on all clients at once.
+"""
+
+import contextlib
+import importlib
+import itertools
+import math
+import os
+import pickle
+import subprocess
+import sys
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+from tests.support.commands import free_ports
+from tests.support.oracle import ROOT, dtensor, wait_until
+
+
+class Client:
+    def __init__(self, folder):
+        self.id, self.count = dtensor.client_id(), dtensor.num_clients()
+        self.folder = folder
+        self.folder.mkdir(exist_ok=True)
+        self.dispatcher = os.environ.get("TEST_DISPATCHER")
+        self._rounds = itertools.count()
+
+    def mesh(self, **dims):
+        devices = [f"CPU:{index}" for index in range(math.prod(dims.values()) // self.count)]
+        return dtensor.create_distributed_mesh(list(dims.items()), local_devices=devices)
+
+    def gather(self, value):
+        """Every client's value, by way of files, so that the library has no part in it."""
+        round_ = next(self._rounds)
+        paths = [self.folder / f"{round_}-{client}" for client in range(self.count)]
+        paths[self.id].with_suffix(".new").write_bytes(pickle.dumps(value))
+        paths[self.id].with_suffix(".new").rename(paths[self.id])
+        wait_until(lambda: all(path.exists() for path in paths), 60)
+        return [pickle.loads(path.read_bytes()) for path in paths]
+
+    def once(self, make):
+        return self.gather(make() if self.id == 0 else None)[0]
+
+
+def case_names(module):
+    wanted = os.environ.get("TEST_CASES", "")
+    return [name for name in vars(module) if name.startswith("case_") and wanted in name]
+
+
+@contextlib.contextmanager
+def clients(count, arguments, folder, **environment):
+    """Starts clients as a user without the launcher would, and kills what is left of them."""
+    jobs = ",".join(f"127.0.0.1:{port}" for port in free_ports(count))
+    processes = []
+    try:
+        for client in range(count):
+            env = {**os.environ, **environment, "DTENSOR_JOBS": jobs}
+            with open(folder / f"client-{client}.log", "w") as log:
+                processes.append(
+                    subprocess.Popen(
+                        [sys.executable, *map(str, arguments)],
+                        cwd=ROOT,
+                        env={**env, "DTENSOR_CLIENT_ID": str(client)},
+                        stdout=log,
+                        stderr=subprocess.STDOUT,
+                    )
+                )
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait(30)
+
+
+def run_group(module, count, folder, **environment):
+    """Runs all cases of `module`, and returns a function that asserts that one of them passed."""
+    arguments = ["-m", "tests.support.clients", module.__name__, folder]
+    deadline = time.monotonic() + 280
+    with clients(count, arguments, folder, **environment) as processes:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for process in processes:
+                process.wait(deadline - time.monotonic())
+        statuses = [process.poll() for process in processes]
+
+    def check(name):
+        for client in range(count):
+            result = folder / f"{name}-{client}.result"
+            log = (folder / f"client-{client}.log").read_text()[-3000:]
+            assert result.exists(), f"client {client} did not get there:\n{log}"
+            assert not result.read_text(), f"on client {client}:\n{result.read_text()}"
+        assert statuses == [0] * count, log
+
+    return check
+
+
+def main(module_name, folder):
+    dtensor.initialize_accelerator_system("CPU", num_logical_cpu_devices=4)
+    module = importlib.import_module(module_name)
+    warnings.simplefilter("error")
+    meeting = Client(folder / "meeting")
+    for name in case_names(module):
+        start, failure = time.monotonic(), ""
+        try:
+            getattr(module, name)(Client(folder / name))
+        except BaseException:
+            failure = traceback.format_exc()
+        print(f"{name}: {time.monotonic() - start:.1f} s {failure}", flush=True)
+        (folder / f"{name}-{meeting.id}.result").write_text(failure)
+        meeting.gather(None)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
