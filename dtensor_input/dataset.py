@@ -26,8 +26,9 @@ class DTensorDataset(Checkpointed):
     Each `iter` begins the next epoch. All clients must make datasets and call `iter` alike.
 
     Args:
-        dataset: A `tf.data.Dataset`, an `IndexedDataset`, a `StreamDataset`, or a function from
-            `tf.distribute.InputContext` to a `tf.data.Dataset` of one row group's rows.
+        dataset: A `tf.data.Dataset`, an `IndexedDataset`, a `MixedDataset`, a `StreamDataset`,
+            or a function from `tf.distribute.InputContext` to a `tf.data.Dataset` of one row
+            group's rows.
         mesh: The mesh to put batches on.
         global_batch_size: Rows in one step, over the whole mesh.
         layouts: The element's structure with a `Layout` for each leaf. Left out, every leaf is
@@ -41,8 +42,11 @@ class DTensorDataset(Checkpointed):
             `(element, mask)`, where the mask is false on filler rows.
         padding_values: One value, or one per leaf (None: never padded), with which dimensions of
             unknown size grow to the longest in the global batch. Filler rows hold it too.
+            A dict may leave out the keys that are never padded.
         pad_to_multiple_of: Rounds padded sizes up, since each new shape compiles the step anew.
+        padding_side: "left" grows each dimension at its start, as prompts need.
         timeout: Seconds that a read waits on another client, a service or a worker process.
+        check_data: False loads a state onto other content of the same length, after a repair.
     """
 
     def __init__(
@@ -59,7 +63,9 @@ class DTensorDataset(Checkpointed):
         last_batch: str = "drop",
         padding_values: Any = None,
         pad_to_multiple_of: int = 1,
+        padding_side: str = "right",
         timeout: float = 300.0,
+        check_data: bool = True,
     ) -> None:
         _refuse_in_graph("Make a DTensorDataset outside tf.function")
         options = Options.checked(
@@ -70,7 +76,9 @@ class DTensorDataset(Checkpointed):
             last_batch,
             padding_values,
             pad_to_multiple_of,
+            padding_side,
             timeout,
+            check_data,
         )
         service = tf_data_service_config
         if service is not None:

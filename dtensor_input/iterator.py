@@ -9,7 +9,8 @@ import tensorflow as tf
 from . import _tf
 from .checkpoint import Checkpointed
 from .core import tree
-from .core.types import Json
+from .core.errors import check_int
+from .core.types import Json, Origin
 from .graph.feeder import Feeder, ticket_for
 from .graph.traced import IteratorSpec, Optional, TracedIterator
 from .pipeline.epochs import Epochs
@@ -79,9 +80,29 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
             self.element_spec, lambda: _tf.eager.alias(np.array(batch is not None)), get_value
         )
 
-    def stats(self) -> dict[str, Any]:
-        """How fast steps came since the first read, and how long and for what the loop waited."""
-        return self._feeder.pipeline.stats.report()
+    def skip(self, steps: int) -> None:
+        """Moves on by `steps`, at most to the end of the epoch. All clients must call it alike.
+
+        Where the order is computed, that takes constant time and reads nothing.
+        """
+        if not tf.executing_eagerly():
+            raise TypeError("Call skip outside tf.function.")
+        self._feeder.pipeline.skip(check_int("steps", steps, 0))
+
+    def origins(self) -> list[Origin | None]:
+        """Where each row of the last global batch, read or skipped, came from. Filler is None."""
+        return self._feeder.pipeline.origins()
+
+    def stats(self, reset: bool = False) -> dict[str, Any]:
+        """How fast steps came, and how long and for what the loop waited.
+
+        It covers the time since the first read, or since the last call with `reset`.
+        """
+        stats = self._feeder.pipeline.stats
+        report = stats.report()
+        if reset:
+            stats.reset()
+        return report
 
     def state_dict(self) -> dict[str, Json]:
         """The position after the last batch handed out, as JSON values. Waits on no client."""

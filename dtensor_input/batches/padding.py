@@ -1,7 +1,8 @@
 """Padding: the value each leaf is filled with, and growing it to the sizes of its step."""
 
+import itertools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,38 +18,66 @@ def longest(leaf: Leaf) -> tuple[int, ...]:
     return leaf.shape[1:]
 
 
-def pad_leaf(leaf: Leaf, rows: int, row_shape: Sequence[int], fill: Any) -> Array:
-    """An array `[rows, *row_shape]` that starts with `leaf` in every dimension, then has `fill`."""
-    shape = (rows, *row_shape)
-    if not isinstance(leaf, RaggedRows) and leaf.shape == shape:
+def pad_leaf(
+    leaf: Leaf | None,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    fill: Any,
+    left: bool = False,
+    places: Array | None = None,
+) -> Any:
+    """`leaf` grown to `shape` with `fill`. Its rows come first, or at `places`.
+
+    Each row is at the start of its dimensions or, with `left`, at their end.
+    """
+    if leaf is not None and not isinstance(leaf, RaggedRows) and leaf.shape == shape:
         return leaf
-    padded = buffers.empty(shape, leaf.values.dtype if isinstance(leaf, RaggedRows) else leaf.dtype)
+
+    def window(sizes: Sequence[int]) -> tuple[slice, ...]:
+        if not left:
+            return tuple(map(slice, sizes))
+        return tuple(slice(full - n, full) for n, full in zip(sizes, shape[1:], strict=True))
+
+    padded = buffers.empty(shape, dtype)
     # Wrapped, because NumPy would strip a bytes object's trailing zeros on the way in.
-    padded[...] = np.array(fill, padded.dtype)
-    if not isinstance(leaf, RaggedRows):
-        padded[tuple(map(slice, leaf.shape))] = leaf
-        return padded
-    start = 0
-    for row, sizes, end in zip(
-        padded, leaf.shapes.tolist(), leaf.shapes.prod(axis=1).cumsum().tolist(), strict=False
-    ):
-        row[tuple(map(slice, sizes))] = leaf.values[start:end].reshape(sizes)
-        start = end
+    padded[...] = np.array(fill, dtype)
+    if isinstance(leaf, RaggedRows):
+        rows = range(len(leaf.shapes)) if places is None else places.tolist()
+        start, ends = 0, leaf.shapes.prod(axis=1).cumsum().tolist()
+        for row, sizes, end in zip(rows, leaf.shapes.tolist(), ends, strict=True):
+            padded[(row, *window(sizes))] = leaf.values[start:end].reshape(sizes)
+            start = end
+    elif leaf is not None:
+        padded[(slice(len(leaf)) if places is None else places, *window(leaf.shape[1:]))] = leaf
     return padded
 
 
 def fill_values(padding_values: Any, element: Any) -> list[Any]:
     """The `padding_values` argument as one value, or None, for each leaf of `element`."""
     names = tree.names(element)
-    given = tree.names(padding_values)
-    if given == ["element"]:
+    if tree.names(padding_values) == ["element"]:
         return [padding_values] * len(names)
-    if given != names:
+    completed = _completed(padding_values, element)
+    if tree.names(completed) != names:
         raise ValueError(
-            f"padding_values has the leaves {', '.join(given)}, but the element has "
-            f"{', '.join(names)}. Give one value, or one per leaf in the element's structure."
+            f"padding_values has the leaves {', '.join(tree.names(padding_values))}, but the "
+            f"element has {', '.join(names)}. Give one value, or one per leaf in the element's "
+            "structure, where a dict may leave keys out."
         )
-    return tree.flatten(padding_values)
+    return tree.flatten(completed)
+
+
+def _completed(given: Any, element: Any) -> Any:
+    """`given` with None for each leaf of `element` that a dict leaves out."""
+    if given is None:
+        return tree.unflatten(element, itertools.repeat(None))
+    if isinstance(given, Mapping) and isinstance(element, Mapping):
+        return {**given, **{key: _completed(given.get(key), element[key]) for key in element}}
+    sequences = isinstance(given, tuple | list) and isinstance(element, tuple | list)
+    if sequences and len(given) == len(element):
+        children = list(map(_completed, given, element))
+        return type(given)(*children) if hasattr(given, "_fields") else children
+    return given
 
 
 def as_fill(value: Any, dtype: np.dtype[Any], name: str) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ..core.errors import check_choice, check_int, check_seconds
+from ..core.errors import check_bool, check_choice, check_int, check_seconds
 
 DEFAULT_PREFETCH = 2
 _AUTOTUNE = -1
@@ -18,7 +18,9 @@ class Options:
     pads_last_batch: bool
     padding_values: Any
     pad_to_multiple_of: int
+    pads_left: bool
     timeout: float
+    check_data: bool
 
     @classmethod
     def checked(
@@ -30,9 +32,12 @@ class Options:
         last_batch: str,
         padding_values: Any,
         pad_to_multiple_of: int,
+        padding_side: str,
         timeout: float,
+        check_data: bool,
     ) -> "Options":
         check_choice("last_batch", last_batch, ("drop", "pad"))
+        check_choice("padding_side", padding_side, ("right", "left"))
         if batch_dim is not None and not isinstance(batch_dim, str):
             raise TypeError(f"batch_dim must be the name of a mesh dimension, got {batch_dim!r}.")
         if dataset_already_batched not in (True, False, None):
@@ -54,5 +59,7 @@ class Options:
             pads_last_batch=last_batch == "pad",
             padding_values=padding_values,
             pad_to_multiple_of=multiple,
+            pads_left=padding_side == "left",
             timeout=check_seconds("timeout", timeout),
+            check_data=check_bool("check_data", check_data),
         )

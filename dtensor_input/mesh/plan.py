@@ -12,6 +12,7 @@ from ..batches import padding
 from ..core import tree
 from ..core.errors import ShapeError
 from ..core.types import LeafSpec
+from ..sharding.assignment import Role
 from ..sharding.grid import Grid, Spec, nearest_multiples
 from ..sharding.rows import RowGroup, row_groups
 from . import meshes
@@ -50,6 +51,11 @@ class Placement:
         self.group_of = {c: index for index, g in enumerate(self.groups) for c in g.clients}
 
     @property
+    def role(self) -> Role:
+        reader, *followers = self.group.clients
+        return Role(self.client, reader, tuple(followers) if reader == self.client else ())
+
+    @property
     def group(self) -> RowGroup:
         return self.groups[self.group_of[self.client]]
 
@@ -81,7 +87,7 @@ class Plan:
         sizes = []
         counts = self.placement.grid.shard_counts(leaf.spec)
         for axis, (static, shards) in enumerate(zip(leaf.row_shape, counts[1:], strict=True)):
-            size = max(shape[axis] for shape in shapes) if static is None else static
+            size = max((shape[axis] for shape in shapes), default=0) if static is None else static
             if static is None and leaf.padded:
                 size += -size % math.lcm(shards, self.options.pad_to_multiple_of)
             if size % shards:

@@ -1,14 +1,21 @@
 """What the clients decide together: that they fit, and each step's rows, shapes or end.
 
-These are pure functions of what the clients told. One client asks them too, of itself alone.
+All talk between clients during a pass goes through `Agreement`. One client decides alone.
 """
 
 import dataclasses
-from typing import TypedDict
+import warnings
+from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
+
+from ..batches import padding
+from ..batches.checksums import leaf_fingerprint
+from ..cluster.conversation import Conversation, PeerError
 from ..core.errors import InputError, ShapeError
-from ..core.types import Json
-from ..mesh.plan import Plan
+from ..core.types import Json, Leaf, RaggedRows, Wait
+from ..mesh.plan import Plan, unequal_rows
+from ..sources.base import Chunk, Reader, Source
 
 # The order of a reader that has ended, which differs from that of any reader that gives one.
 NO_MORE_ROWS = "no more rows"
@@ -18,7 +25,7 @@ class Vote(TypedDict, total=False):
     """What one client has for one step."""
 
     count: int  # real rows of its group; absent on a client that does not read
-    shapes: list[tuple[int, ...]]  # its longest row, for each leaf of unknown size
+    shapes: list[tuple[int, ...] | None]  # its longest row, for each leaf of unknown size
     order: str
     checksums: dict[str, tuple[int, bool]]  # under DATA: leaf -> checksum, and whether it varies
 
@@ -32,6 +39,145 @@ class Verdict:
     unread: list[int] | None = None  # at a "drop" end, the clients that still had a full share
     error: str | None = None
     bad_shape: bool = False
+
+
+class Agreed(NamedTuple):
+    """One step, as every client has it."""
+
+    rows: int  # real rows in the global batch; 0 ends the epoch
+    count: int  # those of this client's row group
+    shapes: list[Any]  # of a row, for each of the plan's outputs
+    slowest: int | None  # the other client that was waited for the longest
+    unread: list[int] | None
+
+
+class Agreement:
+    """One pass's exchanges with the other clients. One thread talks; any may `interrupt`."""
+
+    def __init__(self, plan: Plan, source: Source, reader: Reader | None, step: int) -> None:
+        self._plan, self._source, self._reader = plan, source, reader
+        self._judge = Judge(plan, step)
+        self._compared = [leaf.name for leaf in plan.leaves]
+        self._varying = [i for i, leaf in enumerate(plan.leaves) if None in leaf.row_shape]
+        self._shapes: list[Any] = [leaf.row_shape for leaf in plan.outputs]
+        self._client, clients = plan.placement.client, plan.placement.grid.clients
+        self._talk = Conversation("iterator", self._client, clients) if len(clients) > 1 else None
+
+    @property
+    def wait(self) -> Wait | None:
+        return self._talk.wait if self._talk else None
+
+    def start(self, settings: dict[str, Json], hints: dict[str, Json]) -> None:
+        """Raises on every client unless all have these settings. Other `hints` are a warning."""
+        if not self._talk:
+            return
+
+        def compare(told: dict[int, Json]) -> dict[int, Json]:
+            found = [compare_settings({c: both[i] for c, both in told.items()}) for i in (0, 1)]
+            return dict.fromkeys(told, found)
+
+        (difference, doubt), _ = self._talk.consult([settings, hints], compare)
+        if difference:
+            raise InputError(difference)
+        if doubt:
+            warnings.warn(doubt, stacklevel=1)
+
+    def step(self, chunk: Chunk | None) -> Agreed:
+        verdict, slowest = self._decide(self._vote(chunk))
+        if verdict.error:
+            raise (ShapeError if verdict.bad_shape else InputError)(verdict.error)
+        if verdict.rows:
+            self._compared = verdict.checksums or self._compared
+            for index, shape in zip(self._varying, verdict.shapes, strict=True):
+                self._shapes[index] = tuple(shape)
+        else:
+            self._audit()
+        return Agreed(verdict.rows, verdict.count, self._shapes, slowest, verdict.unread)
+
+    def send(self, peer: int, message: bytes) -> None:
+        assert self._talk
+        self._talk.send(peer, message)
+
+    def receive(self, peer: int) -> bytes:
+        assert self._talk
+        return self._talk.receive(peer)
+
+    def explain(self) -> str:
+        """What the awaited client is doing."""
+        return self._talk.explain() if self._talk else ""
+
+    def interrupt(self) -> None:
+        if self._talk:
+            self._talk.interrupt()
+
+    def leave(self, reason: str | BaseException | None) -> None:
+        """With a `reason`, clients that still wait on this one raise it."""
+        if isinstance(reason, BaseException) and not isinstance(reason, PeerError):
+            kind = type(reason).__name__
+            reason = f"The input of client {self._client} failed with {kind}: {reason}"
+        if self._talk:
+            self._talk.leave(None if reason is None else str(reason))
+
+    def _vote(self, chunk: Chunk | None) -> Vote:
+        if chunk is None:
+            return {"count": 0, "order": NO_MORE_ROWS} if self._reader else {}
+        vote: Vote = {"count": chunk.count}
+        if self._varying and chunk.leaves and chunk.count:
+            vote["shapes"] = [self._longest(index, chunk.leaves[index]) for index in self._varying]
+        if chunk.order is not None:
+            vote["order"] = chunk.order
+        if chunk.whole is not None:
+            vote["checksums"] = {
+                plan.name: (leaf_fingerprint(leaf), _varies(leaf))
+                for plan, leaf in zip(self._plan.leaves, chunk.whole, strict=True)
+                if plan.name in self._compared
+            }
+            chunk.whole = None
+        return vote
+
+    def _longest(self, index: int, leaf: Leaf | None) -> tuple[int, ...] | None:
+        plan = self._plan.leaves[index]
+        if isinstance(leaf, RaggedRows) and not plan.padded and np.ptp(leaf.shapes, axis=0).any():
+            raise unequal_rows(plan.name, leaf.shapes.tolist())
+        return None if leaf is None else padding.longest(leaf)
+
+    def _decide(self, vote: Vote) -> tuple[Verdict, int | None]:
+        if self._talk is None:
+            verdict, counts = self._judge.decide({0: vote})
+            verdict.count = counts[0]
+            return verdict, None
+        answer, slowest = self._talk.consult(vote, self._answers)
+        return Verdict(**answer), slowest
+
+    def _answers(self, votes: dict[int, Vote]) -> dict[int, Json]:
+        verdict, counts = self._judge.decide(votes)
+        common = {field: getattr(verdict, field) for field in Verdict.__slots__}
+        group_of = self._plan.placement.group_of
+        return {client: {**common, "count": counts[group_of[client]]} for client in votes}
+
+    def _audit(self) -> None:
+        """Where rows could be lost unseen, the clients add up what they got before any ends."""
+        audit = self._source.audit
+        if audit is None:
+            return
+        tally = self._reader.tally() if self._reader else None
+        if self._talk:
+            loss, _ = self._talk.consult(
+                tally, lambda told: dict.fromkeys(told, audit([t for t in told.values() if t]))
+            )
+        else:
+            loss = audit([tally])
+        if loss:
+            raise InputError(loss)
+
+
+def _varies(leaf: Leaf) -> bool:
+    if isinstance(leaf, RaggedRows):
+        return bool(np.ptp(leaf.shapes, axis=0).any()) or _varies(
+            leaf.values.reshape(len(leaf.shapes), -1)
+        )
+    first = leaf_fingerprint(leaf[:1])
+    return any(leaf_fingerprint(leaf[row : row + 1]) != first for row in range(1, len(leaf)))
 
 
 def compare_settings(settings: dict[int, dict[str, Json]]) -> str | None:
@@ -55,6 +201,7 @@ _ALIKE = "Every client must make the dataset with the same arguments, and in the
 _ADVICE = {
     **dict.fromkeys(("epoch", "step", "position"), "All must call iter, set_epoch and load alike."),
     **dict.fromkeys(("files", "pipeline", "length", "policy"), f"{_ALIKE} {_OFF}"),
+    "the data's fingerprint": "Every client must have the same data, whole and in one order.",
     "the devices' owners": "List the mesh's global_devices, so that each client knows them.",
 }
 
@@ -92,7 +239,7 @@ class Judge:
             checksums = self._check_checksums(votes, rows)
         told = [vote["shapes"] for vote in votes.values() if "shapes" in vote]
         shapes = [
-            plan.step_shape(leaf, [shapes[index] for shapes in told])
+            plan.step_shape(leaf, [shapes[index] for shapes in told if shapes[index] is not None])
             for index, leaf in enumerate(self._varying)
         ]
         return Verdict(rows, shapes=shapes, checksums=checksums)

@@ -63,7 +63,7 @@ class Epochs:
         return pipeline
 
     def _run(self, pipeline: Pipeline) -> None:
-        pipeline.start(self._slicer, {**self._settings, **self.source.settings()})
+        pipeline.start(self._slicer, self._settings)
 
     def set_epoch(self, epoch: int) -> None:
         # A loop that sets every epoch must not lose the position it has just loaded.
@@ -147,6 +147,7 @@ class Epochs:
             "layouts": [list(leaf.spec) for leaf in plan.leaves],
             "padding_values": [str(leaf.fill) if leaf.padded else None for leaf in plan.leaves],
             "pad_to_multiple_of": options.pad_to_multiple_of,
+            "padding_side": "left" if options.pads_left else "right",
             **self.fit.data,
         }
 
@@ -184,10 +185,11 @@ def _make_source(dataset: Any, placement: Placement, service: TFDataServiceConfi
         group=placement.group_of[placement.client],
         num_groups=len(placement.groups),
         num_clients=len(placement.grid.clients),
-        reads=placement.client == placement.group.clients[0],
+        reads=placement.role.reads,
         keeps_partial=options.pads_last_batch,
         shared_seed=_shared_seed(placement),
         timeout=options.timeout,
+        check_data=options.check_data,
         padded=lambda element: [
             value is not None for value in padding.fill_values(options.padding_values, element)
         ],

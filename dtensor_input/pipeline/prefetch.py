@@ -8,11 +8,10 @@ import queue
 import threading
 import time
 import weakref
+from collections.abc import Callable
 
-from ..cluster.conversation import PeerError
 from ..core.errors import InputError
-from ..core.types import Json
-from .steps import Step, StepMaker
+from .steps import Stages, Step, make_step
 
 _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 
@@ -20,8 +19,8 @@ _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 class Prefetcher:
     """Makes one step for each `ask`. The last item in `ready` is the end, or an exception."""
 
-    def __init__(self, maker: StepMaker, settings: dict[str, Json], depth: int) -> None:
-        self.maker = maker
+    def __init__(self, stages: Stages, begin: Callable[[], None], depth: int) -> None:
+        self.stages = stages
         # Simple queues may be used from a finalizer, which can run while any lock is held.
         self.ready: queue.SimpleQueue[Step | BaseException] = queue.SimpleQueue()
         self._asked: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -29,7 +28,7 @@ class Prefetcher:
         for _ in range(depth):
             self.ask()
         self._thread = threading.Thread(
-            target=self._run, args=(settings,), name="dtensor-input-prefetch", daemon=True
+            target=self._run, args=(begin,), name="dtensor-input-prefetch", daemon=True
         )
         _running.add(self)
         # Exit handlers run last to first, and this one must come before the mailbox's.
@@ -44,8 +43,7 @@ class Prefetcher:
         """Ends the thread soon. Clients that still wait on this one raise `reason`."""
         self._reason = self._reason or reason
         self._asked.put(False)
-        if conversation := self.maker.conversation:
-            conversation.interrupt()
+        self.stages.agreement.interrupt()
         # Wakes a read on another thread.
         self.ready.put(InputError(reason))
 
@@ -53,30 +51,32 @@ class Prefetcher:
         if self._thread is not threading.current_thread():
             self._thread.join(timeout)
 
-    def _run(self, settings: dict[str, Json]) -> None:
-        maker, ended, peer_error = self.maker, False, None
+    def _run(self, begin: Callable[[], None]) -> None:
+        agreement, ended = self.stages.agreement, False
         try:
-            maker.shake_hands(settings)
+            begin()
             while not ended and self._asked.get() and not self._reason:
-                step = maker.make()
+                step = make_step(self.stages)
                 ended = not step.rows
                 self.ready.put(step)
                 del step
         except BaseException as error:
-            peer_error = str(error) if isinstance(error, PeerError) else maker.peer_error(error)
             # Once stopped, no one reads it, and its traceback would keep the batches alive.
-            if not self._reason:
+            reason = self._reason or error
+            if reason is error:
                 self.ready.put(error)
-        if maker.conversation:
-            maker.conversation.leave(None if ended else self._reason or peer_error)
+            agreement.leave(reason)
+            del reason
+        else:
+            agreement.leave(None if ended else self._reason)
 
 
 def _stop_all() -> None:
     """A thread that returns from TensorFlow while Python shuts down would abort the process."""
     prefetchers = list(_running)
     for prefetcher in prefetchers:
-        prefetcher.stop(f"Client {prefetcher.maker.client} has exited.")
-        if reader := prefetcher.maker.reader:
+        prefetcher.stop(f"Client {prefetcher.stages.role.client} has exited.")
+        if reader := prefetcher.stages.reader:
             reader.close()
             reader.abandon()
     deadline = time.monotonic() + 2

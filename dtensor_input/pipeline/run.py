@@ -1,6 +1,8 @@
 """One pass over a dataset on one client: its position, and the training loop's waits."""
 
 import collections
+import enum
+import functools
 import queue
 import threading
 import time
@@ -8,23 +10,34 @@ import warnings
 import weakref
 from typing import Any
 
+import tensorflow as tf
 from absl import logging
 
 from .. import _tf
-from ..cluster.conversation import Conversation
 from ..core.errors import InputError
-from ..core.types import Json
+from ..core.types import Json, Origin
 from ..mesh import devices
 from ..mesh.plan import Plan
 from ..mesh.slicer import Slicer
 from ..sources.base import Reader, Source
 from ..state.format import Saved
+from .agreement import Agreement
 from .prefetch import Prefetcher
 from .stats import Stats
-from .steps import Step, StepMaker
+from .steps import Stages, Step
 
 _POLL_SECONDS = 0.05
 STALL_LOG_SECONDS = 10.0
+# Raised by a source, these would pass for the end of the epoch, or of the program.
+_LIKE_AN_END = (StopIteration, GeneratorExit, SystemExit, tf.errors.OutOfRangeError)
+
+
+class Phase(enum.Enum):
+    OPENED = enum.auto()  # at a position, and not reading yet
+    RUNNING = enum.auto()
+    FINISHED = enum.auto()  # the training loop has seen the end
+    FAILED = enum.auto()
+    CLOSED = enum.auto()
 
 
 class Pipeline:
@@ -33,19 +46,23 @@ class Pipeline:
     def __init__(self, plan: Plan, source: Source, epoch: int, saved: Saved | None) -> None:
         self._plan = plan
         self._source = source
+        self._role = source.role(plan.placement.role)
         self.epoch = epoch
         self.timeout = plan.options.timeout
-        self.finished = False
         self.stats = Stats()
         self._who = f"Client {plan.placement.client}"
         self.open(saved)
 
     def open(self, saved: Saved | None) -> None:
-        placement, source = self._plan.placement, self._source
-        reads = placement.client == placement.group.clients[0] or source.repeatable
-        with _tf.eager.on_host():
-            self._reader = source.open(self.epoch, saved) if reads or source.elastic else None
-        self.step, self.rows = (saved.step, saved.rows) if saved else (0, 0)
+        reader = None
+        if self._role.reads or self._source.elastic:
+            with _tf.eager.on_host():
+                reader = self._source.open(self.epoch, saved)
+        self._adopt(reader, *((saved.step, saved.rows) if saved else (0, 0)))
+
+    def _adopt(self, reader: Reader | None, step: int, rows: int) -> None:
+        self._reader, self.step, self.rows = reader, step, rows
+        self.phase = Phase.OPENED
         self._failure: BaseException | None = None
         self._asked = False
         self._peeked: collections.deque[tuple[Step | BaseException, float]] = collections.deque()
@@ -57,23 +74,57 @@ class Pipeline:
 
     @property
     def readable(self) -> bool:
-        return not self.finished and self._failure is None
+        return self.phase in (Phase.OPENED, Phase.RUNNING)
+
+    @property
+    def finished(self) -> bool:
+        return self.phase is Phase.FINISHED
 
     @property
     def started(self) -> bool:
         return self._prefetcher is not None
 
     def start(self, slicer: Slicer, settings: dict[str, Json]) -> None:
-        placement = self._plan.placement
-        conversation = None
-        if len(placement.grid.clients) > 1:
-            conversation = Conversation("iterator", placement.client, placement.grid.clients)
-        maker = StepMaker(self._plan, slicer, self._source, self._reader, conversation, self.step)
-        settings = {**settings, "epoch": self.epoch, "step": self.step, "position": self.rows}
+        """Begins to read ahead, once all clients are found to have `settings` and one position."""
+        source, self._started_with = self._source, (slicer, settings)
+        agreement = Agreement(self._plan, source, self._reader, self.step)
+        position = {"epoch": self.epoch, "step": self.step, "position": self.rows}
         self._prefetcher = Prefetcher(
-            maker, settings, self._plan.options.prefetch - self._source.reads_ahead
+            Stages(self._plan, slicer, self._role, self._reader, agreement),
+            functools.partial(
+                agreement.start, {**settings, **position, **source.settings()}, source.hints()
+            ),
+            self._plan.options.prefetch - source.reads_ahead,
         )
         self._held.append(self._prefetcher)
+        if self.phase is Phase.OPENED:
+            self.phase = Phase.RUNNING
+
+    def skip(self, steps: int) -> None:
+        """Moves on, at most to the end of the epoch. A computed order also gets past an error."""
+        movable = self._reader and steps and self.phase in (Phase.RUNNING, Phase.FAILED)
+        jump = self._reader.after(steps) if self._reader and movable else None
+        if jump is None:
+            for _ in range(steps):
+                if self._at_end():
+                    break
+                self._hand_out(self._peeked.popleft()[0])
+            return
+        passed, rows, reader = jump
+        self._halt(f"{self._who} skipped from step {self.step}. {_ALIKE}")
+        self._release()
+        self._adopt(reader, self.step + passed, self.rows + rows)
+        self.stats.resume()
+        self.start(*self._started_with)
+
+    def origins(self) -> list[Origin | None]:
+        found = self._reader.origins() if self._reader else None
+        if found is None:
+            raise TypeError(
+                "origins() needs an IndexedDataset or a MixedDataset. The rows of a stream or of a "
+                "tf.data pipeline have no index; give them an id leaf."
+            )
+        return [*found, *[None] * (self._plan.options.global_batch_size - len(found))]
 
     def source_state(self) -> Json:
         return self._reader.state() if self._reader else None
@@ -93,28 +144,37 @@ class Pipeline:
         if not step.rows:
             self._finish(step)
             return None
+        self._hand_out(step)
+        self.stats.count(step.rows, waited, step.chunk.bad if step.chunk else ())
+        return step.slices
+
+    def _hand_out(self, step: Any) -> None:
         if step.chunk and self._reader:
             self._reader.commit(step.chunk)
         self.step += 1
         self.rows += step.rows
-        self.stats.count(step.rows, waited)
-        return step.slices
+
+    def _at_end(self, ahead: int = 0) -> bool:
+        """Whether the step after `ahead` others is the end. It is kept for `take`."""
+        if self.finished:
+            return True
+        if self._failure:
+            raise self._failure
+        if ahead == len(self._peeked):
+            self._peeked.append(self._receive(None))
+        step, _ = self._peeked[ahead]
+        if isinstance(step, BaseException):
+            raise self._fail(step)
+        return not step.rows
 
     def ends_within(self, steps: int) -> bool:
         """Whether the epoch has fewer steps left than these. It hands out nothing.
 
         If it has none, it ends, as it does for `take`.
         """
-        if not self.readable:
-            return self.take() is None
-        for index in range(steps):
-            if index == len(self._peeked):
-                self._peeked.append(self._receive(None))
-            step, _ = self._peeked[index]
-            if isinstance(step, BaseException):
-                raise self._fail(step)
-            if not step.rows:
-                return index > 0 or self.take() is None
+        for ahead in range(steps):
+            if self._at_end(ahead):
+                return ahead > 0 or self.take() is None
         return False
 
     def _receive(self, unwanted: threading.Event | None) -> tuple[Step | BaseException, float]:
@@ -137,12 +197,20 @@ class Pipeline:
         self._failure = self._failure or InputError(
             f"This iterator cannot be read because {why}; call iter on the dataset for a new one."
         )
-        self._stop(f"{self._who} closed its iterator at step {self.step}. {_ALIKE}")
+        if not self.finished:
+            self.phase = Phase.CLOSED
+        self._halt(f"{self._who} closed its iterator at step {self.step}. {_ALIKE}")
         if self._prefetcher:
-            self._prefetcher.join(_POLL_SECONDS * 2)
+            self._prefetcher.ready.put(self._failure)
+
+    def _halt(self, reason: str) -> None:
+        """Stops, and lets go of the steps that were made ahead."""
+        self._stop(reason)
+        self._peeked.clear()
+        if self._prefetcher:
+            self._prefetcher.join(_POLL_SECONDS * 2 if self.phase is Phase.CLOSED else 0)
             while not self._prefetcher.ready.empty():
                 self._prefetcher.ready.get()
-            self._prefetcher.ready.put(self._failure)
 
     def _stop(self, reason: str) -> None:
         self.stats.end()
@@ -153,18 +221,18 @@ class Pipeline:
 
     def _fail(self, error: BaseException) -> BaseException:
         if self._failure is None:
-            if isinstance(error, StopIteration):
-                # It would pass for the end of the epoch.
+            if isinstance(error, _LIKE_AN_END):
                 cause, error = error, RuntimeError(f"The source raised {error!r} within a batch.")
                 error.__cause__ = cause
-            self._failure = error
+                error.__notes__ = list(getattr(cause, "__notes__", ()))
+            self._failure, self.phase = error, Phase.FAILED
             self._stop(f"{self._who} failed at step {self.step}: {error}")
         return self._failure
 
     def _finish(self, step: Step) -> None:
         if self._reader:
             self._reader.finish()
-        self.finished = True
+        self.phase = Phase.FINISHED
         self.stats.end()
         self._release()
         pad = 'Pass last_batch="pad" to get every row.'
@@ -181,22 +249,22 @@ class Pipeline:
         self, prefetcher: Prefetcher, began: float, unwanted: threading.Event | None
     ) -> tuple[Step | BaseException, float]:
         """Blocks for the next item, keeping the deadline and noting whom the time went to."""
-        maker, timeout = prefetcher.maker, self.timeout
+        stages, timeout = prefetcher.stages, self.timeout
         blocked = logged = time.monotonic()
         log_every = min(STALL_LOG_SECONDS, timeout / 2)
         cause = "source"
         while True:
-            if (wait := maker.wait) and wait.kind != "client":
+            if (wait := stages.wait) and wait.kind != "client":
                 cause = wait.kind
             try:
                 item = prefetcher.ready.get(timeout=_POLL_SECONDS)
                 break
             except queue.Empty:
-                now, wait = time.monotonic(), maker.wait
+                now, wait = time.monotonic(), stages.wait
             if unwanted and unwanted.is_set():
                 raise KeyboardInterrupt
             if wait and now - max(blocked, wait.since) > timeout:
-                return self._give_up(maker, wait.what, wait.kind == "client"), 0.0
+                return self._give_up(stages, wait.what, wait.kind == "client"), 0.0
             if now - logged > log_every:
                 logged = now
                 logging.warning(
@@ -212,8 +280,8 @@ class Pipeline:
                 self.stats.blame(f"client {item.slowest}", ended - handed_over)
         return item, ended - began
 
-    def _give_up(self, maker: StepMaker, what: str, on_client: bool) -> InputError:
-        detail = maker.conversation.explain() if on_client and maker.conversation else ""
+    def _give_up(self, stages: Stages, what: str, on_client: bool) -> InputError:
+        detail = stages.agreement.explain() if on_client else ""
         message = (
             f"Gave up on step {self.step} of epoch {self.epoch} after timeout={self.timeout:g} s "
             f"of waiting for {what}. {detail or 'Raise timeout if it is only slow.'}"

@@ -2,6 +2,7 @@
 
 import collections
 import time
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,13 @@ WINDOW = 4096
 
 class Stats:
     def __init__(self) -> None:
-        self._steps = self._rows = 0
         self._first: float | None = None
         self._last: float | None = None
+        self._clear()
+
+    def _clear(self) -> None:
+        self._steps = self._rows = 0
+        self._bad: set[Hashable] = set()
         self._waits: collections.deque[float] = collections.deque(maxlen=WINDOW)
         self._causes: dict[str, float] = collections.defaultdict(float)
 
@@ -27,13 +32,21 @@ class Stats:
     def blame(self, cause: str, seconds: float) -> None:
         self._causes[cause] += seconds
 
-    def count(self, rows: int, waited: float) -> None:
+    def count(self, rows: int, waited: float, bad: Iterable[Hashable] = ()) -> None:
+        self._bad.update(bad)
         self._steps += 1
         self._rows += rows
         self._waits.append(waited)
 
     def end(self) -> None:
         self._last = self._last or time.perf_counter()
+
+    def resume(self) -> None:
+        self._last = None
+
+    def reset(self) -> None:
+        self._clear()
+        self._first = self._first and (self._last or time.perf_counter())
 
     def report(self) -> dict[str, Any]:
         seconds = (self._last or time.perf_counter()) - self._first if self._first else 0.0
@@ -49,4 +62,5 @@ class Stats:
             "wait_fraction": waited / seconds if seconds else 0.0,
             "wait_ms": dict(zip(("p50", "p90", "p99", "max"), percentiles.tolist(), strict=True)),
             "waited_for": causes,
+            "bad_rows": len(self._bad),
         }

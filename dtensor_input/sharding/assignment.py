@@ -8,6 +8,25 @@ from ..core.types import Array
 
 
 @dataclasses.dataclass(frozen=True)
+class Role:
+    """Who reads a client's rows, and who receives theirs from it."""
+
+    client: int
+    reader: int  # itself, or the first client of its row group
+    followers: tuple[int, ...] = ()
+    # Leaves that each client reads for itself all the same, and that are never sent.
+    own_leaves: frozenset[int] = frozenset()
+
+    @property
+    def reads(self) -> bool:
+        return self.reader == self.client
+
+    def alone(self) -> "Role":
+        """For data that gives the same bytes wherever it is read."""
+        return Role(self.client, self.client)
+
+
+@dataclasses.dataclass(frozen=True)
 class Assignment:
     """What one client's source is to produce."""
 

@@ -6,11 +6,11 @@ between clients, slicing, packing, prefetch and position are the pipeline's work
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
-from ..core.types import UNKNOWN, Json, Leaf, Wait
-from ..sharding.assignment import Assignment
+from ..core.types import UNKNOWN, Array, Json, Leaf, Origin, Wait
+from ..sharding.assignment import Assignment, Role
 from ..state.format import Saved
 
 
@@ -23,14 +23,19 @@ class Chunk:
     """
 
     count: int
-    # In `tree.flatten` order, checked against `Source.element`. None when no data is needed.
-    leaves: list[Leaf] | None
+    # In `tree.flatten` order, checked against `Source.element`. None, for all or for one, is
+    # for what this client does not need to read.
+    leaves: list[Any] | None
     # Must be equal on all clients that give one, such as a digest of a sampler's indices.
     order: str | None = None
     # Under the DATA policy, the whole global batch, which the row groups compare.
     whole: list[Leaf] | None = None
     # The reader's own note for `commit`.
     mark: Any = None
+    # Where the leaves' rows go among the first `count`, if some of those are filler.
+    places: Array | None = None
+    # The bad rows that were left out or replaced.
+    bad: Sequence[Hashable] = ()
 
 
 class Reader(abc.ABC):
@@ -52,6 +57,14 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def state(self) -> Json:
         """What `Source.open` needs, beside step and rows, to continue after the last commit."""
+
+    def origins(self) -> list[Origin] | None:
+        """The real rows of the last global batch that was committed or skipped, if it can tell."""
+        return None
+
+    def after(self, steps: int) -> tuple[int, int, "Reader"] | None:
+        """Skips without reading, if it can: the steps and rows passed, and a reader from there."""
+        return None
 
     def finish(self) -> None:  # noqa: B027
         """Notes that the training loop has seen the end of the epoch. `close` follows."""
@@ -82,8 +95,6 @@ class Source(abc.ABC):
     element: Any
     # Rows in an epoch over all row groups, or INFINITE or UNKNOWN.
     num_rows: int = UNKNOWN
-    # Every client computes the same bytes, so each reads for itself, whatever `Assignment.reads`.
-    repeatable: bool = False
     # How many of the `prefetch` batches the source holds itself.
     reads_ahead: int = 0
     # Why there is no state to save or load, if there is none.
@@ -98,6 +109,14 @@ class Source(abc.ABC):
     def settings(self) -> dict[str, Json]:
         """Further facts that all clients must share, such as the seed now in use."""
         return {}
+
+    def hints(self) -> dict[str, Json]:
+        """Facts in which the clients may differ, with a warning."""
+        return {}
+
+    def role(self, usual: Role) -> Role:
+        """Who reads. As a rule a row group's first client does, and sends the others theirs."""
+        return usual
 
     @abc.abstractmethod
     def summary(self) -> str:

@@ -9,7 +9,9 @@ from typing import Any
 
 from ..core.types import Json
 
-VERSION = 1
+# Version 2 has the envelope of version 1. Its sources add keys, which a release that reads only
+# version 1 would ignore, and which are missing from a state of that version.
+VERSION = 2
 MAX_DEPTH = 256
 MAX_VALUES = 100_000_000
 _FIELDS = {"version", "data", "part", "epoch", "step", "rows", "source", "checksum"}
@@ -72,7 +74,7 @@ def read(state: Any, fit: Fit) -> tuple[int, Saved]:
             f"The state has format version {version}, and this release reads up to {VERSION}. "
             "Upgrade dtensor-input."
         )
-    if version != VERSION or set(state) != _FIELDS:
+    if type(version) is not int or version < 1 or set(state) != _FIELDS:
         raise ValueError(
             f"This is not a whole state of version {VERSION}: it has version {version!r:.40} and "
             f"the fields {sorted(map(str, state))!r:.300}, where {sorted(_FIELDS)} are expected."

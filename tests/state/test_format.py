@@ -110,7 +110,7 @@ def test_what_is_no_state(mesh):
     for bad, error, message in [
         (json.dumps(state), TypeError, "got str"),
         ({}, ValueError, "not a whole state"),
-        ({**state, "version": 2}, ValueError, "version 2, and this release reads up to 1"),
+        ({**state, "version": 3}, ValueError, "version 3, and this release reads up to 2"),
         ({**state, "rows": 8}, ValueError, "edited or damaged"),
         ({**state, "source": b"x"}, ValueError, "not JSON"),
         ({**state, "source": deep}, ValueError, "more than 256 levels"),

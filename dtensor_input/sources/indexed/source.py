@@ -15,7 +15,7 @@ from ...order.arguments import Ordering
 from ...order.computed import ANY_COUNT, check_state
 from ...order.schedule import Pick
 from ...order.user_sampler import saved_mark
-from ...sharding.assignment import Assignment
+from ...sharding.assignment import Assignment, Role
 from ...state.format import Saved
 from ...workers.pool import Future, WorkerPool
 from ..base import Chunk, Reader, Source
@@ -41,8 +41,7 @@ class IndexedSource(Source):
         self.seeds = ordering.seeds(assignment)
         self.num_rows = INFINITE if ordering.repeat else ordering.length
         self.reorders = ordering.reorders
-        self.repeatable = fetcher.plain
-        self.fetches = assignment.reads or self.repeatable
+        self.fetches = assignment.reads or fetcher.plain
         # Before anything is read here: data that has opened its files may no longer pickle.
         self.pool = WorkerPool(fetcher, num_workers) if num_workers and self.fetches else None
         self._first: tuple[Request, list[Leaf]] | None = None
@@ -77,6 +76,9 @@ class IndexedSource(Source):
 
     def settings(self) -> dict[str, Json]:
         return {"seed": self.seeds[0], "the sampler's seed": self.seeds[1]}
+
+    def role(self, usual: Role) -> Role:
+        return usual.alone() if self.fetcher.plain else usual
 
     def summary(self) -> str:
         ordering, assignment = self._ordering, self._assignment
