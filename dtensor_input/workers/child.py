@@ -69,12 +69,12 @@ def _serve(channel: Channel, descriptor: int) -> None:
 def _reply(
     channel: Channel, slots: Slots, failed: bool, data: bytes | None, large: list[Array]
 ) -> None:
-    placement, descriptor, inline = None, None, []
+    use, descriptor, inline = None, None, []
     if large:
         try:
-            placement, descriptor = slots.place(large)
+            use, descriptor = slots.place(large)
         except OSError:  # no room: slower, but right
             inline = [array.tobytes() for array in large]
-    channel.send(pickle.dumps((failed, data, placement, inline)), descriptor)
+    channel.send(pickle.dumps((failed, data, use, inline)), descriptor)
     if descriptor is not None:
         os.close(descriptor)

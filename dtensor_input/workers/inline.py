@@ -4,12 +4,23 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import Any, TypeVar
 
 from ..core.errors import InputError
 from ..core.types import Wait
 
+T = TypeVar("T")
 _CHECK_EVERY = 0.1
+
+
+def run_here(handler: Callable[[Any], T], request: Any, what: object) -> T:
+    """Calls user code, whose `sys.exit` must not end the program as if nothing were wrong."""
+    try:
+        return handler(request)
+    except (Exception, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        raise InputError(f"User code raised {error!r} while loading {what}.") from error
 
 
 class InlinePool:
@@ -17,10 +28,10 @@ class InlinePool:
 
     num_workers = 0
 
-    def __init__(self, handler: Callable[[Any], Any]) -> None:
+    def __init__(self, handler: Callable[[Any], Any], exclusive: bool) -> None:
         self._handler = handler
         # A closed reader's thread may still be inside the handler when the next one begins.
-        self._busy = threading.Lock()
+        self._busy = threading.Lock() if exclusive else None
 
     def submit(
         self, request: Any, what: object = "a batch", *, worker: int | None = None, deaths: int = 0
@@ -41,23 +52,31 @@ class InlineFuture:
     @property
     def wait(self) -> Wait | None:
         """None unless another thread is in the way: the user's own code gets no deadline."""
-        return Wait("worker", self._obstacle()) if self._pool._busy.locked() else None
+        busy = self._pool._busy
+        return Wait("worker", self._obstacle()) if busy and busy.locked() else None
 
     def _obstacle(self) -> str:
         return f"the read of a closed iterator to end, to load {self._what}"
 
     def result(self, timeout: float | None = None) -> Any:
+        busy = self._pool._busy
+        if busy is None:
+            return self._run()
         start = time.monotonic()
-        while not self._cancelled:
-            if self._pool._busy.acquire(timeout=_CHECK_EVERY):
-                try:
-                    if not self._cancelled:
-                        return self._pool._handler(self._request)
-                finally:
-                    self._pool._busy.release()
-            elif timeout is not None and time.monotonic() - start > timeout:
+        while not busy.acquire(timeout=_CHECK_EVERY):
+            if self._cancelled:
+                raise CancelledError
+            if timeout is not None and time.monotonic() - start > timeout:
                 raise InputError(f"Waited {timeout:g} s for {self._obstacle()}.")
-        raise CancelledError
+        try:
+            return self._run()
+        finally:
+            busy.release()
+
+    def _run(self) -> Any:
+        if self._cancelled:
+            raise CancelledError
+        return run_here(self._pool._handler, self._request, self._what)
 
     def cancel(self) -> None:
         self._cancelled = True

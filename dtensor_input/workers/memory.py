@@ -59,7 +59,7 @@ class _Mapping:
         }
 
 
-class Placement(NamedTuple):
+class SlotUse(NamedTuple):
     """Where the arrays of one result lie."""
 
     slot: int
@@ -78,7 +78,7 @@ class Slots:
     def release(self, slots: Sequence[int]) -> None:
         self._free += slots
 
-    def place(self, arrays: Sequence[Array]) -> tuple[Placement, int | None]:
+    def place(self, arrays: Sequence[Array]) -> tuple[SlotUse, int | None]:
         """Copies `arrays` to a slot. The caller sends and closes the descriptor of a new one."""
         spans, end = [], 0
         for array in arrays:
@@ -100,7 +100,7 @@ class Slots:
             del self._memory[old]
         for array, (start, _) in zip(arrays, spans, strict=True):
             np.ndarray(array.shape, array.dtype, self._memory[slot].data, start)[...] = array
-        return Placement(slot, spans, dropped), descriptor
+        return SlotUse(slot, spans, dropped), descriptor
 
     def _create(self, size: int) -> tuple[int, int]:
         descriptor = nameless_file()
@@ -127,22 +127,22 @@ class Leases:
         self._lent = lent  # by all workers of the pool
         self._limit = limit
 
-    def open(self, placement: Placement, descriptors: collections.deque[int]) -> list[Array]:
+    def open(self, use: SlotUse, descriptors: collections.deque[int]) -> list[Array]:
         """The bytes of each array. The slot is not written to again while any view lives."""
-        slot = placement.slot
+        slot = use.slot
         if slot not in self._mappings:
             if not descriptors:
                 raise OSError("no file descriptor is left for shared memory; raise `ulimit -n`")
             self._mappings[slot] = _Mapping(descriptors[0])
             os.close(descriptors.popleft())
-        for old in placement.dropped:
+        for old in use.dropped:
             del self._mappings[old]
         # Views keep the array that wraps a foreign buffer alive, so it dies with the last of them.
         lease = np.asarray(self._mappings[slot])
         key = object()
         self._lent.add(key)
         weakref.finalize(lease, _give_back, self._lent, key, self._returned, slot).atexit = False
-        parts = [lease[start:end] for start, end in placement.spans]
+        parts = [lease[start:end] for start, end in use.spans]
         # So many slots are out that the user must be keeping batches: they get private memory.
         return list(map(private_copy, parts)) if len(self._lent) > self._limit else parts
 

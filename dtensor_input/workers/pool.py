@@ -10,8 +10,8 @@ from typing import Any
 from ..core.errors import InputError, check_int
 from ..core.types import Wait
 from .codec import Codec
-from .crew import Crew, Job
-from .process import Launch
+from .process import WorkerSpec
+from .supervisor import Supervisor, Task
 
 _CHECK_EVERY = 0.1
 _CLOSE_TIMEOUT = 5.0
@@ -26,55 +26,55 @@ class WorkerPool:
 
     def __init__(self, handler: Callable[[Any], Any], num_workers: int) -> None:
         self.num_workers = check_int("num_workers", num_workers, 1)
-        launch = Launch(handler)
-        self._codec = Codec(launch.program.classes)
-        self._crew = Crew(launch, self.num_workers)
-        weakref.finalize(self, self._crew.stop)
+        spec = WorkerSpec(handler)
+        self._codec = Codec(spec.program.classes)
+        self._supervisor = Supervisor(spec, self.num_workers)
+        weakref.finalize(self, self._supervisor.stop)
 
     @property
     def pids(self) -> list[int]:
         """The ids of the processes now running."""
-        return self._crew.pids()
+        return self._supervisor.pids()
 
     def submit(
         self, request: Any, what: object = "a batch", *, worker: int | None = None, deaths: int = 0
-    ) -> "Future":
+    ) -> "WorkerFuture":
         """Queues `handler(request)`, without blocking.
 
         Args:
             what: Names the work in messages, after "loading". Formatted only when needed.
             worker: The only worker that may run it. Such requests run in the order given.
-            deaths: `Future.deaths` of an earlier request that this one continues.
+            deaths: `WorkerFuture.deaths` of an earlier request that this one continues.
         """
-        job = Job(self._codec.dumps(request), what, worker, deaths, worker)
-        self._crew.add(job)
-        return Future(self, job)
+        task = Task(self._codec.dumps(request), what, worker, deaths, worker)
+        self._supervisor.add(task)
+        return WorkerFuture(self, task)
 
     def close(self) -> None:
         """Kills the workers. Unfinished futures raise InputError; results stay valid."""
-        self._crew.stop()
-        self._crew.join(_CLOSE_TIMEOUT)
+        self._supervisor.stop()
+        self._supervisor.join(_CLOSE_TIMEOUT)
 
 
-class Future:
+class WorkerFuture:
     """One request's result. It holds the result's memory, so drop it once that is taken."""
 
-    def __init__(self, pool: WorkerPool, job: Job) -> None:
-        self._pool, self._job = pool, job
+    def __init__(self, pool: WorkerPool, task: Task) -> None:
+        self._pool, self._task = pool, task
 
     @functools.cached_property
     def wait(self) -> Wait:
-        """For `Reader.wait`. Its clock starts when it is first asked for."""
-        who = "a worker" if self._job.worker is None else f"worker {self._job.worker}"
-        return Wait("worker", f"{who} to load {self._job.what}")
+        """Its clock starts when it is first asked for."""
+        who = "a worker" if self._task.worker is None else f"worker {self._task.worker}"
+        return Wait("worker", f"{who} to load {self._task.what}")
 
     @property
     def deaths(self) -> int:
         """How many workers died over this request."""
-        return self._job.deaths
+        return self._task.deaths
 
     def done(self) -> bool:
-        return self._job.done.is_set()
+        return self._task.done.is_set()
 
     def result(self, timeout: float | None = None) -> Any:
         """Returns what the handler returned, or raises what it raised.
@@ -82,15 +82,15 @@ class Future:
         Raises InputError after `timeout` seconds, and `concurrent.futures.CancelledError` after
         `cancel`. Whoever gives no timeout must see to it that `cancel` is called in time.
         """
-        job, start = self._job, time.monotonic()
-        while not job.done.wait(_CHECK_EVERY):
-            self._pool._crew.unblock(job)
+        task, start = self._task, time.monotonic()
+        while not task.done.wait(_CHECK_EVERY):
+            self._pool._supervisor.unblock(task)
             if timeout is not None and time.monotonic() - start > timeout:
                 raise InputError(
                     f"Waited {timeout:g} s for {self.wait.what}. If that is only slow, raise "
                     "`timeout`; to see where it stalls, use num_workers=0."
                 )
-        outcome = job.outcome
+        outcome = task.outcome
         if outcome is None or isinstance(outcome, BaseException):
             raise outcome or CancelledError
         if outcome.failed:
@@ -99,4 +99,4 @@ class Future:
 
     def cancel(self) -> None:
         """Gives up the result and wakes `result`. It never blocks."""
-        self._job.cancel()
+        self._task.cancel()

@@ -32,7 +32,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 _SAME_HASHES = {"PYTHONHASHSEED": "0"}
 
 
-class Launch:
+class WorkerSpec:
     """How a pool starts workers, fixed at first so that a replacement is like the original."""
 
     def __init__(self, handler: Any) -> None:
@@ -53,18 +53,18 @@ class Reply(NamedTuple):
 class Process:
     """The kernel kills it when the thread that made it ends, so that thread must call `reap`."""
 
-    def __init__(self, launch: Launch, leases: Leases) -> None:
+    def __init__(self, spec: WorkerSpec, leases: Leases) -> None:
         self._leases = leases
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
-        descriptors = theirs.fileno(), launch.program.descriptor
+        descriptors = theirs.fileno(), spec.program.descriptor
         try:
             self._popen = subprocess.Popen(
-                [sys.executable, *_START, *map(str, (os.getpid(), *descriptors)), *launch.path],
+                [sys.executable, *_START, *map(str, (os.getpid(), *descriptors)), *spec.path],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                cwd=launch.directory if os.path.isdir(launch.directory) else None,
-                env=launch.environment,
+                cwd=spec.directory if os.path.isdir(spec.directory) else None,
+                env=spec.environment,
                 # Out of reach of the terminal's Ctrl-C from the first instruction on.
                 process_group=0,
             )
@@ -83,9 +83,9 @@ class Process:
 
     def receive(self) -> Reply:
         """The answer to the oldest request. Raises EOFError once the process has gone."""
-        failed, data, placement, inline = pickle.loads(self._channel.receive())
-        if placement:
-            return Reply(failed, data, self._leases.open(placement, self._channel.descriptors))
+        failed, data, use, inline = pickle.loads(self._channel.receive())
+        if use:
+            return Reply(failed, data, self._leases.open(use, self._channel.descriptors))
         return Reply(failed, data, list(map(private_copy, inline)))
 
     def hang_up(self) -> None:

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from dtensor_input.core.types import RaggedRows
-from dtensor_input.workers.crew import MAX_LENT
 from dtensor_input.workers.memory import MAX_SPARE
+from dtensor_input.workers.supervisor import MAX_LENT
 from tests.support.processes import DEADLINE
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

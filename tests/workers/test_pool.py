@@ -241,7 +241,7 @@ def test_workers_outlive_the_thread_that_made_them_but_not_their_pool():
 
 def test_the_inline_pool_runs_one_request_at_a_time_and_only_when_asked():
     began, release = threading.Event(), threading.Event()
-    pool = InlinePool(lambda wait: began.set() or (wait and release.wait(DEADLINE)))
+    pool = InlinePool(lambda wait: began.set() or (wait and release.wait(DEADLINE)), True)
     first, second = pool.submit(True), pool.submit(False, "rows 1, 2")
     assert first.wait is None and not began.is_set()
     with concurrent.futures.ThreadPoolExecutor(1) as thread:

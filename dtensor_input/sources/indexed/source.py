@@ -17,7 +17,7 @@ from ...order.schedule import Pick
 from ...order.user_sampler import saved_mark
 from ...sharding.assignment import Assignment, Role
 from ...state.format import Saved
-from ...workers.pool import Future, WorkerPool
+from ...workers.pool import WorkerFuture, WorkerPool
 from ..base import Chunk, Reader, Source
 from .fetch import Fetcher, Request
 
@@ -127,7 +127,7 @@ class _Pending:
 
     pick: Pick
     request: Request | None = None  # None if nothing is to be fetched
-    future: Future | None = None
+    future: WorkerFuture | None = None
     leaves: list[Leaf] | None = None
 
 

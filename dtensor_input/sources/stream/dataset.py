@@ -14,8 +14,7 @@ from ...streams import state as stream_state
 from ...streams.loader import Loader, namer
 from ...streams.shard import Shard, has_state
 from ...streams.state import Ledger, Position, Progress
-from ...workers.inline import InlinePool
-from ...workers.pool import WorkerPool
+from ...workers.driver import make_pool
 from ..base import PythonDataset, Reader, Source
 from .reader import Group, StreamReader
 
@@ -119,7 +118,7 @@ class _StreamSource(Source):
         loader = Loader(shards, count, dataset._collator)
         workers = min(dataset._num_workers, len(shards)) if assignment.reads else 0
         # First, so that workers get the shards before the peek, and start while it reads.
-        pool = WorkerPool(loader, workers) if workers else InlinePool(loader)
+        pool = make_pool(loader, workers, exclusive=True)
         try:
             if dataset._declared is not None:
                 signature = Signature.declared(dataset._declared, assignment)

@@ -3,8 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
-from typing import Any, TypeAlias
+from typing import Any
 
 from ...batches.signature import Signature
 from ...core.errors import InputError
@@ -14,11 +13,8 @@ from ...streams import state as stream_state
 from ...streams.loader import Batch, Behind, End, Join, Mismatch, Start, Take
 from ...streams.shard import Shard
 from ...streams.state import Ledger, Position, Progress
-from ...workers.inline import InlineFuture, InlinePool
-from ...workers.pool import Future, WorkerPool
+from ...workers.driver import Driver, Future, Pool
 from ..base import Chunk, Reader
-
-_Future: TypeAlias = Future | InlineFuture
 
 _REPEAT_ADVICE = (
     "A shard without state_dict() and load_state_dict() is read again to resume, so it and "
@@ -35,7 +31,7 @@ class Group:
     count: int  # rows a step
     keeps_partial: bool
     signature: Signature
-    pool: WorkerPool | InlinePool
+    pool: Pool
     encoder: values.Encoder = dataclasses.field(default_factory=values.Encoder)
 
     def dump(self, progress: Progress) -> Json:
@@ -50,9 +46,7 @@ class StreamReader(Reader):
 
     def __init__(self, group: Group, ledger: Ledger) -> None:
         self._group, self._ledger = group, ledger
-        self._window = 2 * group.pool.num_workers + 1
-        self._closed = False
-        self._futures: set[_Future] = set()
+        self._driver = Driver(group.pool)
         # As of the last read, which is what a replaced worker continues from.
         self._latest = start = ledger.committed
         places = range(len(group.shards))
@@ -61,11 +55,11 @@ class StreamReader(Reader):
             for place in (*places[start.turn :], *places[: start.turn])
             if start.positions[place].leftover is None
         )
-        self._asked: collections.deque[tuple[int, _Future]] = collections.deque()
+        self._asked: collections.deque[tuple[int, Future]] = collections.deque()
         self._rows_asked: dict[int, int] = {}
         self._leftovers: dict[int, list[Any]] = {}
         self._joinable: list[tuple[int, int, Any]] | None = None
-        self._joins: collections.deque[_Future] = collections.deque()
+        self._joins: collections.deque[Future] = collections.deque()
 
     def read(self) -> Chunk | None:
         chunk = self._read_turn() or self._read_leftovers()
@@ -82,9 +76,7 @@ class StreamReader(Reader):
         self._ledger.finished = True
 
     def close(self) -> None:
-        self._closed = True
-        for future in list(self._futures):
-            self._cancel(future)
+        self._driver.close()
 
     def restore(self, timeout: float) -> None:
         """Brings every shard to its saved position, or raises ValueError."""
@@ -108,7 +100,7 @@ class StreamReader(Reader):
         joined, expected = self._latest.joined, self._latest.fingerprint
         if joined and expected:
             first = (joined - 1) // self._group.count * self._group.count
-            found = self._result(self._ask_join(first), timeout).fingerprint
+            found = self._driver.result(self._ask_join(first), self, timeout).fingerprint
             if found != expected:
                 raise ValueError(
                     f"The shards' leftovers are not what they were when the state was saved: the "
@@ -145,7 +137,7 @@ class StreamReader(Reader):
         self._turns.remove(place)
         for entry in [entry for entry in self._asked if entry[0] == place]:
             self._asked.remove(entry)
-            self._cancel(entry[1])
+            self._driver.cancel(entry[1])
         shard, positions = self._group.shards[place], self._latest.positions
         if positions[place].rows or positions[place].leftover:
             return
@@ -161,7 +153,7 @@ class StreamReader(Reader):
                 )
 
     def _ask_ahead(self) -> None:
-        while len(self._asked) < self._window:
+        while len(self._asked) < self._driver.depth:
             place = self._turns[0]
             self._turns.rotate(-1)
             rows = self._rows_asked.get(place, 0)
@@ -170,11 +162,11 @@ class StreamReader(Reader):
 
     def _ask(
         self, place: int, rows: int, start: bool = False, seek: bool = False, deaths: int = 0
-    ) -> _Future:
+    ) -> Future:
         group, ledger = self._group, self._ledger
         index = group.shards[place].index
         kit = Start(ledger.epoch, self._latest.positions[place], group.signature) if start else None
-        return self._submit(
+        return self._driver.submit(
             Take(ledger.token, index, rows, kit, seek),
             f"rows {rows} to {rows + group.count - 1} of shard {index}",
             worker=place % max(group.pool.num_workers, 1),
@@ -182,20 +174,20 @@ class StreamReader(Reader):
         )
 
     def _answer(
-        self, place: int, future: _Future, timeout: float | None = None, seek: bool = False
+        self, place: int, future: Future, timeout: float | None = None, seek: bool = False
     ) -> Any:
         """The reply for the shard's next rows, from a worker that may first have to catch up."""
         rows = self._latest.positions[place].rows
-        reply = self._result(future, timeout)
+        reply = self._driver.result(future, self, timeout)
         if not isinstance(reply, Behind):
             return reply
         while isinstance(reply, Behind):
             future = self._ask(place, rows, start=True, seek=seek, deaths=future.deaths)
-            reply = self._result(future, timeout)
+            reply = self._driver.result(future, self, timeout)
         # The shard's later requests reached the worker too early, and so were turned down.
         for at, (other, stale) in enumerate(list(self._asked)):
             if other == place:
-                self._cancel(stale)
+                self._driver.cancel(stale)
                 rows += self._group.count
                 self._asked[at] = place, self._ask(place, rows)
         return reply
@@ -209,9 +201,9 @@ class StreamReader(Reader):
             self._latest = self._latest._replace(joined=total, fingerprint=None)
             return Chunk(count, None)
         end = total if group.keeps_partial else total - total % group.count
-        for first in range(joined, end, group.count)[len(self._joins) : self._window]:
+        for first in range(joined, end, group.count)[len(self._joins) : self._driver.depth]:
             self._joins.append(self._ask_join(first))
-        batch = self._result(self._joins.popleft())
+        batch = self._driver.result(self._joins.popleft(), self)
         self._latest = self._latest._replace(joined=joined + count, fingerprint=batch.fingerprint)
         return Chunk(count, batch.leaves)
 
@@ -226,30 +218,10 @@ class StreamReader(Reader):
             ]
         return self._joinable
 
-    def _ask_join(self, first: int) -> _Future:
+    def _ask_join(self, first: int) -> Future:
         examples = self._all_leftovers()[first : first + self._group.count]
         unsaved = any(p.leftover and not p.state for p in self._latest.positions)
         shards = ", ".join(map(str, dict.fromkeys(shard for shard, _, _ in examples)))
-        return self._submit(
+        return self._driver.submit(
             Join(examples, self._group.signature, unsaved), f"the last rows of shards {shards}"
         )
-
-    def _submit(self, request: Take | Join, what: str, **options: Any) -> _Future:
-        future = self._group.pool.submit(request, what, **options)
-        self._futures.add(future)
-        if self._closed:
-            self._cancel(future)
-            raise CancelledError
-        return future
-
-    def _result(self, future: _Future, timeout: float | None = None) -> Any:
-        self.wait = future.wait
-        try:
-            return future.result(timeout)
-        finally:
-            self.wait = None
-            self._cancel(future)  # lets go of the result's memory
-
-    def _cancel(self, future: _Future) -> None:
-        future.cancel()
-        self._futures.discard(future)
