@@ -1,7 +1,6 @@
 """Tensors and eager ops."""
 
 import collections
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -11,6 +10,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import cancellation, context, core
 from tensorflow.python.framework import ops
 
+from ..core.once import once
 from ..core.types import Array
 
 Cancellation: TypeAlias = cancellation.CancellationManager
@@ -19,13 +19,13 @@ Cancellation: TypeAlias = cancellation.CancellationManager
 # name their device, so that `dtensor.default_mesh` does not reach them.
 
 
-@functools.cache
+@once
 def _handle() -> Any:
     context.ensure_initialized()
     return context.context()._handle
 
 
-@functools.cache
+@once
 def host_device() -> str:
     _handle()
     return f"{context.context().host_address_space()}/device:CPU:0"
@@ -91,7 +91,7 @@ def enqueue_all(
     collections.deque(itertools.starmap(pywrap_tfe.TFE_Py_Execute, calls), 0)
 
 
-@functools.cache
+@once
 def _next_function(dtypes: tuple[tf.DType, ...], count: int) -> Any:
     @tf.function(input_signature=[tf.TensorSpec([], tf.resource)], autograph=False)
     def read(iterator: tf.Tensor) -> list[list[tf.Tensor]]:

@@ -1,0 +1,50 @@
+"""Caches for what must be made only once.
+
+With `functools.cache` and `cached_property`, two threads that miss together each make their own.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def once(make: Callable[P, T]) -> Callable[P, T]:
+    """Calls `make` once for the same arguments, while other callers wait. No error is kept."""
+    made: dict[Hashable, T] = {}
+    locks: dict[Hashable, threading.RLock] = {}
+
+    @functools.wraps(make)
+    def get(*args: P.args, **kwargs: P.kwargs) -> T:
+        key = (args, *kwargs.items())
+        try:
+            return made[key]
+        except KeyError:
+            pass
+        with locks.setdefault(key, threading.RLock()):
+            if key not in made:
+                made[key] = make(*args, **kwargs)
+            return made[key]
+
+    return get
+
+
+class once_property(Generic[T]):  # noqa: N801
+    """`once` for an attribute, which is kept in the instance. It leaves no lock there."""
+
+    def __init__(self, make: Callable[[Any], T]) -> None:
+        self._make, self._name, self.__doc__ = make, make.__name__, make.__doc__
+        self._locks: dict[int, threading.RLock] = {}
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        kept: dict[str, T] = instance.__dict__
+        with self._locks.setdefault(id(instance), threading.RLock()):
+            if self._name not in kept:
+                kept[self._name] = self._make(instance)
+            self._locks.pop(id(instance), None)
+            return kept[self._name]
