@@ -18,6 +18,7 @@ from absl import logging
 from tensorflow.experimental import dtensor
 
 from .. import _tf
+from ..config.addresses import join_address, split_address
 from ..config.job import (
     ENV_CLIENT_ID,
     ENV_CONFIG,
@@ -25,9 +26,7 @@ from ..config.job import (
     ENV_JOBS,
     ConfigError,
     JobConfig,
-    join_address,
     load_config,
-    split_address,
 )
 from ..config.service import TFDataServiceConfig
 from ..core.errors import InputError

@@ -1,17 +1,18 @@
-"""The command line. A subcommand is a module with `add_arguments(parser)`, `run(config, args)`."""
+"""The command line. A subcommand is a module with `add_arguments(parser)` and `run(args)`."""
 
 import argparse
+import importlib
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
-from ..config.job import ConfigError, load_config
-from . import launch, plan, serve, status, worker
+from ..config.job import ConfigError
 from .output import STDOUT, CommandError, fill_closed_streams, say
 
-SUBCOMMANDS = {"launch": launch, "serve": serve, "worker": worker, "status": status, "plan": plan}
+SUBCOMMANDS = ["launch", "serve", "worker", "status", "plan"]
+TAKE_A_COMMAND = ["launch"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,20 +24,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="dtensor-input", description="Starts and inspects DTensor jobs and their input."
     )
     subparsers = parser.add_subparsers(dest="subcommand", required=True)
-    for name, module in SUBCOMMANDS.items():
+    # Only the chosen one is loaded: after NumPy has started its threads, no job can be isolated.
+    for name in words[:1] if words[:1] and words[0] in SUBCOMMANDS else SUBCOMMANDS:
+        module = importlib.import_module(f"{__package__}.{name}")
         summary = (module.__doc__ or "").partition("\n")[0]
         subparser = subparsers.add_parser(name, help=summary, description=summary)
-        subparser.add_argument("config", metavar="CONFIG", help="the job's TOML file")
+        subparser.set_defaults(run=module.run)
         module.add_arguments(subparser)
     # argparse would drop any further "--" from the user's command.
-    cut = words.index("--") if "--" in words and words[0] == "launch" else len(words)
+    cut = words.index("--") if "--" in words and words[0] in TAKE_A_COMMAND else len(words)
     args, unknown = parser.parse_known_args(words[:cut])
     if unknown:
-        hint = "; the clients' command goes after --" if args.subcommand == "launch" else ""
+        hint = "; the clients' command goes after --" if args.subcommand in TAKE_A_COMMAND else ""
         subparsers.choices[args.subcommand].error(f"unknown arguments: {' '.join(unknown)}{hint}")
     args.command = words[cut + 1 :]
     try:
-        code = SUBCOMMANDS[args.subcommand].run(load_config(args.config), args)
+        code = args.run(args)
         print(end="", flush=True)
         return code
     except BrokenPipeError:  # As with `| head`. Python would flush again as it exits.

@@ -4,7 +4,8 @@ import socket
 import sys
 from collections.abc import Sequence
 
-from ..config.job import JobConfig, canonical_host, is_loopback
+from ..config.addresses import canonical_host, is_loopback
+from ..config.job import JobConfig
 from .output import CommandError
 
 
@@ -38,7 +39,7 @@ def check_is_here(config: JobConfig, host: str) -> None:
         )
 
 
-class Port:
+class ReservedPort:
     """Finds a free port, or checks a given one, and holds it for a server that starts later.
 
     TensorFlow's dispatcher would share a port with another one, each getting some of the calls.

@@ -6,19 +6,21 @@ import fcntl
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..config.job import JobConfig
+from ..cluster.servers import start_dispatcher
+from ..config.job import load_config
 from . import records
 from .output import CommandError, say
 from .roles import roles
-from .servers import start_dispatcher
 from .standalone import hold_port, require_service, run_server
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="the job's TOML file")
     parser.add_argument("--work-dir", type=Path, help="the journal's folder, over service.work_dir")
 
 
-def run(config: JobConfig, args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
+    config = load_config(args.config)
     service, role = require_service(config), roles(config)[0]
     default = records.state_folder() / "journals" / records.file_key(config)
     journal = (args.work_dir or service.work_dir or default).absolute()

@@ -1,6 +1,5 @@
 """What `serve` and `worker` share: one TensorFlow server in this process, until a signal."""
 
-import argparse
 import contextlib
 import os
 import signal
@@ -8,18 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ..config.job import JobConfig, Service, join_address
+from ..cluster.servers import become_server
+from ..config.addresses import bypass_proxy, join_address
+from ..config.job import JobConfig, Service
 from . import records
-from .network import Port, check_is_here
+from .network import ReservedPort, check_is_here
 from .output import EXPOSED, CommandError, say
-from .roles import Role, base_environment
-from .servers import load_service
-
-
-def port_number(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"expected a number from 0 to 65535, got {text!r}")
-    return int(text)
+from .roles import Role
 
 
 def require_service(config: JobConfig) -> Service:
@@ -34,19 +28,21 @@ def require_service(config: JobConfig) -> Service:
     return config.service
 
 
-def hold_port(config: JobConfig, role: Role) -> Port:
+def hold_port(config: JobConfig, role: Role) -> ReservedPort:
     check_is_here(config, role.host)
-    return Port(role.port or 0, role.name, f"stop what uses it, or change {role.port_key}")
+    return ReservedPort(role.port or 0, role.name, f"stop what uses it, or change {role.port_key}")
 
 
-def run_server(config: JobConfig, role: Role, port: Port, start: Callable[[str], Any]) -> NoReturn:
+def run_server(
+    config: JobConfig, role: Role, port: ReservedPort, start: Callable[[str], Any]
+) -> NoReturn:
     """`start` takes the server's address. SIGINT and SIGTERM end the process with status 0."""
     address = join_address(role.host, port.number)
     say(f"warning: {EXPOSED}; keep to a private network or use a firewall.")
-    os.environ.update(base_environment(config))
-    load_service()
+    bypass_proxy(config.hosts)
+    become_server()
     # The import takes seconds, in which another server may have taken the port.
-    Port(port.number, role.name, "another server has just taken it").close()
+    ReservedPort(port.number, role.name, "another server has just taken it").close()
     try:
         server = start(address)  # noqa: F841 - a server stops when it is collected.
     except Exception as error:

@@ -4,7 +4,7 @@ import argparse
 import concurrent.futures
 import json
 
-from ..config.job import JobConfig
+from ..config.job import load_config
 from . import records
 from .output import CommandError
 from .roles import Role, roles
@@ -13,13 +13,15 @@ _EXIT_STATUS = {"up": 0, "down": 1, "partial": 3}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="the job's TOML file")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "--timeout", type=float, default=2.0, help="seconds to wait for an answer (default: 2)"
     )
 
 
-def run(config: JobConfig, args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
+    config = load_config(args.config)
     if not 0 < args.timeout <= 3600:
         raise CommandError(f"--timeout must be above 0 and at most 3600, got {args.timeout}.", 2)
     running = records.running(config)

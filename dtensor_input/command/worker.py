@@ -4,21 +4,29 @@ import argparse
 import contextlib
 import dataclasses
 
-from ..config.job import JobConfig
+from ..cluster.servers import start_worker
+from ..config.job import load_config
 from . import records
 from .network import choose_host
 from .output import CommandError
 from .roles import roles
-from .servers import start_worker
-from .standalone import hold_port, port_number, require_service, run_server
+from .standalone import hold_port, require_service, run_server
+
+
+def _port_number(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to 65535, got {text!r}")
+    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="the job's TOML file")
     parser.add_argument("--host", help="this machine's name in workers.hosts, if it has several")
-    parser.add_argument("--port", type=port_number, help="over workers.port; 0 takes a free one")
+    parser.add_argument("--port", type=_port_number, help="over workers.port; 0 takes a free one")
 
 
-def run(config: JobConfig, args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
+    config = load_config(args.config)
     service = require_service(config)
     if not config.workers.hosts:
         raise CommandError(f"{config.path} has no [workers] table; add one with its hosts.", 2)

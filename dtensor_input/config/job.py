@@ -2,17 +2,15 @@
 
 import collections
 import dataclasses
-import ipaddress
 import math
 import os
-import re
 from pathlib import Path
 from typing import Any
 
+from .addresses import LOOPBACK, canonical_host, is_host, is_loopback
 from .toml_file import ConfigError as ConfigError
-from .toml_file import Table, read_toml
+from .toml_file import Section, read_toml
 
-LOOPBACK = "127.0.0.1"
 MAX_DEVICES = 65536
 
 # What the launcher tells each client.
@@ -119,36 +117,10 @@ _KEYS = {
 }
 
 
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise ValueError(f"expected an address like 'host:port', got {address!r}.")
-    return host.strip("[]"), int(port)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def canonical_host(host: str) -> str:
-    """One spelling for each host, so that equal ones compare equal."""
-    try:
-        return str(ipaddress.ip_address(host))
-    except ValueError:
-        return LOOPBACK if host.lower() == "localhost" else host.lower()
-
-
 def load_config(path: str | os.PathLike[str]) -> JobConfig:
     """Reads and checks a file. Any mistake is a `ConfigError` that names the file and the key."""
     path = Path(path)
-    top = Table(path, "", read_toml(path))
+    top = Section(path, "", read_toml(path))
     top.refuse_unknown(_KEYS)
     clients = _clients(_table(top, "clients"))
     workers = _workers(_table(top, "workers")) if "workers" in top.values else Workers()
@@ -171,13 +143,13 @@ def load_config(path: str | os.PathLike[str]) -> JobConfig:
     return config
 
 
-def _table(top: Table, name: str) -> Table:
+def _table(top: Section, name: str) -> Section:
     table = top.table(name, {})
     table.refuse_unknown(_KEYS)
     return table
 
 
-def _mesh(table: Table) -> dict[str, int]:
+def _mesh(table: Section) -> dict[str, int]:
     if not 1 <= len(table.values) <= 16:
         raise ConfigError(
             f"{table.path}: [mesh] must have 1 to 16 dimensions, such as batch = 2, "
@@ -195,26 +167,17 @@ def _mesh(table: Table) -> dict[str, int]:
     return {name: table.integer(name, ..., 1, MAX_DEVICES) for name in table.values}
 
 
-def _is_host(value: Any) -> bool:
-    if not isinstance(value, str):
-        return False
-    try:
-        return not ipaddress.ip_address(value).is_unspecified and "%" not in value
-    except ValueError:
-        labels = value.removesuffix(".").split(".")
-        named = all(re.fullmatch(r"\w[\w-]{0,62}", label, re.ASCII) for label in labels)
-        return named and len(value) < 254 and not labels[-1].isdecimal()
-
-
-def _host(table: Table, key: str, default: Any) -> str:
+def _host(table: Section, key: str, default: Any) -> str:
     expected = "a machine's name or IP address in quotes, without a port"
-    return canonical_host(table.take(key, default, expected, _is_host))
+    return canonical_host(table.take(key, default, expected, is_host))
 
 
-def _hosts(table: Table, default: Any) -> tuple[str, ...]:
+def _hosts(table: Section, default: Any) -> tuple[str, ...]:
     expected = 'a list of one or more hosts, such as ["node-a", "node-b"]'
     listed = table.take("hosts", default, expected, lambda v: isinstance(v, list) and v)
-    hosts = tuple(_host(Table(table.path, table.name, {"hosts": h}), "hosts", ...) for h in listed)
+    hosts = tuple(
+        _host(Section(table.path, table.name, {"hosts": h}), "hosts", ...) for h in listed
+    )
     [(host, count)] = collections.Counter(hosts).most_common(1)
     if count > 1:
         way_out = ", and set per_host for more clients there" if table.name == "clients" else ""
@@ -222,7 +185,7 @@ def _hosts(table: Table, default: Any) -> tuple[str, ...]:
     return hosts
 
 
-def _clients(table: Table) -> Clients:
+def _clients(table: Section) -> Clients:
     per_host = table.integer("per_host", Clients.per_host, 1, 1024)
     return Clients(
         hosts=_hosts(table, Clients.hosts),
@@ -232,14 +195,14 @@ def _clients(table: Table) -> Clients:
     )
 
 
-def _port(table: Table) -> int:
+def _port(table: Section) -> int:
     port = table.integer("port", 0, 0, 65535)
     if table.flag("external") and not port:
         raise table.error("port", "must be set when external = true: a free one cannot be found.")
     return port
 
 
-def _service(table: Table, clients: Clients) -> Service:
+def _service(table: Section, clients: Clients) -> Service:
     service = Service(
         host=_host(table, "host", clients.hosts[0]),
         port=_port(table),
@@ -255,11 +218,11 @@ def _service(table: Table, clients: Clients) -> Service:
     return service
 
 
-def _workers(table: Table) -> Workers:
+def _workers(table: Section) -> Workers:
     return Workers(_hosts(table, ...), _port(table), table.flag("external"))
 
 
-def _check_whole(config: JobConfig, top: Table) -> None:
+def _check_whole(config: JobConfig, top: Section) -> None:
     """The rules that span tables."""
     if config.num_devices > MAX_DEVICES:
         raise top.error("mesh", f"has {config.num_devices} devices; the limit is {MAX_DEVICES}.")

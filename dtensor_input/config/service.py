@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from ..core.errors import check_choice, check_seconds
+from .addresses import split_address
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,12 +31,13 @@ class TFDataServiceConfig:
         for name in ("dispatcher_address", "job_name"):
             if not isinstance(getattr(self, name), str):
                 raise TypeError(f"{name} must be a string, got {getattr(self, name)!r}.")
-        host, _, port = self.address.rpartition(":")
-        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        try:
+            split_address(self.address)
+        except ValueError:
             raise ValueError(
                 "dispatcher_address must look like 'host:port' or 'grpc://host:port', "
                 f"got {self.dispatcher_address!r}."
-            )
+            ) from None
         if not self.job_name:
             raise ValueError("job_name must not be empty.")
         check_choice("sharding", self.sharding, ("static", "dynamic"))

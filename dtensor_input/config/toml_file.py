@@ -51,7 +51,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _decode(data: bytes) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Bytes of a legacy encoding do no harm in a comment; `Table.text` refuses them in a value.
+    # Bytes of a legacy encoding do no harm in a comment; `Section.text` refuses them in a value.
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     # With a final newline, tomllib gives a mistake on the last line its number too.
     return text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
@@ -94,7 +94,7 @@ def _show(value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-class Table:
+class Section:
     """One table of the file. A default of `...` makes a key required."""
 
     def __init__(self, path: Path, name: str, values: Mapping[str, Any]) -> None:
@@ -135,9 +135,9 @@ class Table:
             raise self.error(key, f"must be {expected}, got {_show(value)}.{hint}")
         return value
 
-    def table(self, key: str, default: Any) -> "Table":
+    def table(self, key: str, default: Any) -> "Section":
         values = self.take(key, default, f"a table, [{key}]", lambda v: isinstance(v, dict))
-        return Table(self.path, key, values)
+        return Section(self.path, key, values)
 
     def flag(self, key: str) -> bool:
         return self.take(key, False, "true or false", lambda v: isinstance(v, bool))

@@ -100,7 +100,7 @@ def test_files_of_the_users_own_shadow_nothing(shell):
     installed = ROOT.joinpath(sys.executable).with_name("dtensor-input")
     if not installed.exists():
         pytest.skip("the package is not installed")
-    for name in ("dispatcher", "keeper", "psutil"):
+    for name in ("dispatcher", "reaper", "psutil"):
         (shell.folder / f"{name}.py").write_text("OWNER = 'user'")
     script = shell.script("import dispatcher, dtensor_input.config.job; print(dispatcher.OWNER)")
     run = shell.start(installed, "launch", SINGLE, "--", *script, PYTHONPATH="")

@@ -63,7 +63,7 @@ def test_each_client_gets_its_own_gpus_and_bypasses_a_proxy(shell):
     body = "print(json.dumps([os.environ[k] for k in ('CUDA_VISIBLE_DEVICES', 'no_grpc_proxy')]))"
     proxy = {"http_proxy": "http://127.0.0.1:1", "no_grpc_proxy": "other"}
     run = shell.launch(config, body, CUDA_VISIBLE_DEVICES="4,5,7,6", **proxy).ends(0)
-    assert told(run, "client 0") == ["4,5", "other,localhost,127.0.0.1"]
+    assert told(run, "client 0") == ["4,5", f"other,localhost,{socket.gethostname()},127.0.0.1"]
     assert told(run, "client 1")[0] == "7,6"
     shell.launch(config, body, CUDA_VISIBLE_DEVICES="0,1").ends(2, "needs 4 GPUs", "'0,1'")
 
@@ -130,7 +130,7 @@ def test_the_first_failure_stops_the_rest_and_gives_the_status(shell, failure, s
 def test_a_client_that_succeeds_early_stops_nobody(shell):
     body = "me and wait_for('go'); print('finished')"
     run = shell.launch(shell.write(TWO), body).shows("[client 0] finished", "[dtensor-input]")
-    until(lambda: len(alive(run.family())) == 2)  # Client 1 and its keeper.
+    until(lambda: len(alive(run.family())) == 2)  # Client 1 and its reaper.
     (shell.folder / "go").touch()
     run.ends(0, "[client 1] finished")
 
@@ -156,7 +156,7 @@ def test_no_process_is_left(shell, ending):
     assert not alive(family)
 
 
-def test_a_killed_keeper_fails_the_job_and_takes_its_client_along(shell):
+def test_a_killed_reaper_fails_the_job_and_takes_its_client_along(shell):
     run = shell.launch(shell.write(TWO), "print('up'); time.sleep(600)")
     family = run.shows("[client 0] up", "[client 1] up").family()
     psutil.Process(run.process.pid).children()[0].kill()
@@ -243,7 +243,8 @@ def test_an_isolated_job_has_a_network_of_its_own(shell, privileged):
 
 @linux_only
 def test_isolation_that_the_system_refuses_starts_nothing(shell, monkeypatch, capfd):
-    from dtensor_input.command import __main__, isolation
+    from dtensor_input.command import __main__
+    from dtensor_input.command.launch import isolation
 
     def refuse(flags):
         raise PermissionError(1, "Operation not permitted")

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from dtensor_input.config.job import ConfigError, join_address, load_config, split_address
+from dtensor_input.config.addresses import join_address, split_address
+from dtensor_input.config.job import ConfigError, load_config
 from dtensor_input.config.toml_file import MAX_BYTES
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -7,18 +7,21 @@ import signal
 import time
 from collections.abc import Callable
 
-from ..config.job import ENV_TOKEN, JobConfig, join_address
-from . import records
-from .group import Group
-from .link import Link
-from .network import Port
-from .output import CommandError, say
-from .roles import Role, base_environment, client_variables, roles, server_command
-from .roll import Failure, fatal
+from ...cluster import servers
+from ...config.addresses import join_address
+from ...config.job import ENV_TOKEN, JobConfig
+from .. import records
+from ..network import ReservedPort
+from ..output import CommandError, say
+from ..roles import DISPATCHER, Role, roles
+from .environment import base_environment, client_variables
+from .heartbeat import Heartbeat
+from .rendezvous import Failure, fatal
+from .supervisor import Supervisor, script
 
 
 @dataclasses.dataclass(frozen=True)
-class Launch:
+class Launcher:
     """What all attempts share. `signals` grows as the launcher receives them."""
 
     config: JobConfig
@@ -27,7 +30,7 @@ class Launch:
     token: str = dataclasses.field(repr=False)
     max_restarts: int
     signals: list[int]
-    link: Link
+    heartbeat: Heartbeat
 
 
 class _FailedError(Exception):
@@ -35,29 +38,29 @@ class _FailedError(Exception):
 
 
 class Attempt:
-    def __init__(self, launch: Launch, number: int) -> None:
-        self._launch, self._number = launch, number
-        self._config, self._link = launch.config, launch.link
-        self._roles = roles(launch.config)
-        self._own = [r for r in self._roles if r.host == launch.host and not r.external]
+    def __init__(self, launcher: Launcher, number: int) -> None:
+        self._launcher, self._number = launcher, number
+        self._config, self._heartbeat = launcher.config, launcher.heartbeat
+        self._roles = roles(launcher.config)
+        self._own = [r for r in self._roles if r.host == launcher.host and not r.external]
         self._unfinished = {role.name for role in self._own if role.kind == "client"}
-        self._group = Group(launch.config.stop_timeout)
-        self._where = f" on {launch.host}" if len(launch.config.hosts) > 1 else ""
+        self._supervisor = Supervisor(launcher.config.stop_timeout)
+        self._where = f" on {launcher.host}" if len(launcher.config.hosts) > 1 else ""
 
     def run(self) -> Failure | None:
         """Returns the job's first failure, or None once all clients on all hosts have succeeded."""
-        self._link.tell(attempt=self._number, addresses=None, done=False, failure=None)
-        clients, signals = set(self._unfinished), self._launch.signals
+        self._heartbeat.tell(attempt=self._number, addresses=None, done=False, failure=None)
+        clients, signals = set(self._unfinished), self._launcher.signals
         with contextlib.ExitStack() as stack:
             try:
                 self._check(0)
                 self._start(self._meet(stack), stack)
                 self._wait(lambda: not self._unfinished)
-                self._link.tell(done=True)
-                self._wait(lambda: self._link.verdict.get("done", False))
+                self._heartbeat.tell(done=True)
+                self._wait(lambda: self._heartbeat.reply.get("done", False))
                 return None
             except (_FailedError, CommandError) as error:
-                failure = self._link.fail(
+                failure = self._heartbeat.fail(
                     fatal(f"{error}{self._where and f' (Found{self._where}.)'}", error.status)
                     if isinstance(error, CommandError)
                     else error.args[0]
@@ -67,7 +70,7 @@ class Attempt:
             finally:
                 # Clients go first: one that saves on its way out may still need the service.
                 number = signal.SIGINT if signals[:1] == [signal.SIGINT] else signal.SIGTERM
-                self._group.stop(clients, number, hurry=lambda: len(signals) > 1)
+                self._supervisor.stop(clients, number, hurry=lambda: len(signals) > 1)
 
     def _meet(self, stack: contextlib.ExitStack) -> dict[str, str]:
         """Holds this host's ports, and returns the addresses of the whole job."""
@@ -77,14 +80,16 @@ class Attempt:
                 way_out = f"stop what uses it, or change {role.port_key}"
                 if role.kind != "client":
                     way_out += f"; to use a {role.kind} that runs there, set external = true"
-                port = stack.enter_context(contextlib.closing(Port(role.port, role.name, way_out)))
+                port = stack.enter_context(
+                    contextlib.closing(ReservedPort(role.port, role.name, way_out))
+                )
                 own[role.name] = join_address(role.host, port.number)
-        self._link.tell(addresses=own)
-        self._wait(lambda: "addresses" in self._link.verdict)
+        self._heartbeat.tell(addresses=own)
+        self._wait(lambda: "addresses" in self._heartbeat.reply)
         external = {r.name: r.fixed_address for r in self._roles if r.external and r.fixed_address}
-        if "addresses" not in (verdict := self._link.verdict):
-            raise _FailedError(verdict["failure"])
-        return verdict["addresses"] | external
+        if "addresses" not in (reply := self._heartbeat.reply):
+            raise _FailedError(reply["failure"])
+        return reply["addresses"] | external
 
     def _start(self, addresses: dict[str, str], stack: contextlib.ExitStack) -> None:
         config, environment = self._config, base_environment(self._config)
@@ -92,15 +97,16 @@ class Attempt:
         stack.enter_context(records.published(config, visible))
         for role in self._own:
             if role.kind != "client":
-                self._group.start(role.name, server_command(role, addresses), environment)
+                command = [*script(servers), role.kind, addresses[role.name], addresses[DISPATCHER]]
+                self._supervisor.start(role.name, command, environment)
         for role in self._roles:
             if role.kind != "client":
                 self._wait_until_ready(role, addresses)
         for role in self._own:
             if role.kind == "client":
                 variables = client_variables(config, role, addresses, self._number)
-                variables[ENV_TOKEN] = self._launch.token
-                self._group.start(role.name, self._launch.command, environment | variables)
+                variables[ENV_TOKEN] = self._launcher.token
+                self._supervisor.start(role.name, self._launcher.command, environment | variables)
 
     def _wait_until_ready(self, role: Role, addresses: dict[str, str]) -> None:
         assert self._config.service
@@ -122,19 +128,19 @@ class Attempt:
         say(f"{role.name} is ready at {address}")
 
     def _wait(self, condition: Callable[[], bool]) -> None:
-        """The roll bounds these waits: it fails the job when a host is late or silent."""
+        """The rendezvous bounds these waits: it fails the job when a host is late or silent."""
         while not condition():
             self._check(0.02)
 
     def _check(self, seconds: float) -> None:
-        if self._launch.signals:
-            number = self._launch.signals[0]
+        if self._launcher.signals:
+            number = self._launcher.signals[0]
             reason = f"the launcher{self._where} got {_signal_name(number)}."
             raise _FailedError(fatal(reason, 128 + number))
-        if failure := self._link.verdict.get("failure"):
+        if failure := self._heartbeat.reply.get("failure"):
             raise _FailedError(failure)
         try:
-            name, code = self._group.exits.get(timeout=seconds)
+            name, code = self._supervisor.exits.get(timeout=seconds)
         except queue.Empty:
             return
         if code < 0:
@@ -146,7 +152,7 @@ class Attempt:
         self._unfinished.remove(name)
 
     def _failed(self, reason: str, status: int = 1) -> _FailedError:
-        final = self._number >= self._launch.max_restarts
+        final = self._number >= self._launcher.max_restarts
         return _FailedError(Failure(reason=reason, status=status, final=final))
 
 

@@ -1,6 +1,6 @@
 """Runs one command, and sees to it that nothing it started outlives it or the launcher.
 
-Run by its path: `keeper.py GRACE COMMAND...`. Standard input is a socket to the launcher. Each byte
+Run by its path: `reaper.py GRACE COMMAND...`. Standard input is a socket to the launcher. Each byte
 that arrives is a signal to pass on, and its closing, even by a SIGKILL of the launcher, means
 SIGTERM. The command's return code goes back on it. `GRACE` seconds later, what is left is killed.
 """
@@ -32,7 +32,7 @@ def _report(code: int) -> None:
         os.write(_LAUNCHER, b"%d\n" % code)
 
 
-def keep(grace: float, command: list[str]) -> None:
+def reap(grace: float, command: list[str]) -> None:
     if sys.platform == "linux":
         # Orphans become our children, so not even a daemon gets out of sight.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
@@ -76,6 +76,6 @@ def keep(grace: float, command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    keep(float(sys.argv[1]), sys.argv[2:])
+    reap(float(sys.argv[1]), sys.argv[2:])
     if sys.platform != "linux":  # Orphans were not adopted, but most are still in our group.
         os.killpg(0, signal.SIGKILL)

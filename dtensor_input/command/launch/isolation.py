@@ -8,7 +8,7 @@ import struct
 import sys
 from pathlib import Path
 
-from .output import CommandError
+from ..output import CommandError
 
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1

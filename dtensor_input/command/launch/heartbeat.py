@@ -1,4 +1,4 @@
-"""A launcher's connection to the roll: direct on the first host, over gRPC from the others."""
+"""A launcher's reports to the rendezvous: direct on the first host, over gRPC from the others."""
 
 import concurrent.futures
 import contextlib
@@ -13,32 +13,31 @@ from typing import Any
 
 import grpc
 
-from ..cluster.probe import CHANNEL_OPTIONS
-from ..config.job import ENV_TOKEN, JobConfig, join_address
-from .output import CommandError
-from .roll import Failure, Report, Roll, Verdict, absence, fatal, silence
+from ...cluster.probe import CHANNEL_OPTIONS
+from ...config.addresses import join_address
+from ...config.job import ENV_TOKEN, JobConfig
+from ..output import CommandError
+from .rendezvous import Failure, Rendezvous, Reply, Report, absence, fatal, silence
 
 _SERVICE, _METHOD = "dtensor_input.Launcher", "Exchange"
 
 
-class Link:
+class Heartbeat:
     """Repeats this launcher's report in the background, which also shows that it is alive."""
 
-    def __init__(
-        self, exchange: Callable[[Report], Verdict], report: Report, period: float
-    ) -> None:
+    def __init__(self, exchange: Callable[[Report], Reply], report: Report, period: float) -> None:
         self._exchange, self._report, self._period = exchange, report, period
-        self._verdicts: dict[int, Verdict] = {}
-        self._end: Verdict | None = None
+        self._replies: dict[int, Reply] = {}
+        self._end: Reply | None = None
         self._wake = threading.Event()
         self._closed = False
         self._thread = threading.Thread(target=self._repeat, daemon=True)
         self._thread.start()
 
     @property
-    def verdict(self) -> Verdict:
+    def reply(self) -> Reply:
         """The latest word on the present attempt."""
-        return self._end or self._verdicts.get(self._report["attempt"], Verdict())
+        return self._end or self._replies.get(self._report["attempt"], Reply())
 
     def tell(self, **news: Any) -> None:
         self._report = {**self._report, **news}  # type: ignore[typeddict-item]
@@ -49,7 +48,7 @@ class Link:
         self.tell(failure=failure)
         deadline = time.monotonic() + 3
         while time.monotonic() < deadline:
-            if (first := self.verdict.get("failure")) and first["final"] >= failure["final"]:
+            if (first := self.reply.get("failure")) and first["final"] >= failure["final"]:
                 return first
             time.sleep(0.01)
         return failure
@@ -64,13 +63,13 @@ class Link:
             self._wake.clear()
             report = self._report
             try:
-                verdict = self._exchange(report)
+                reply = self._exchange(report)
             except Exception as error:  # Without this thread the launcher would wait for ever.
-                verdict = Verdict(failure=fatal(f"the launchers cannot talk: {error!r}"))
-            if verdict:
-                self._verdicts[report["attempt"]] = verdict
-            if verdict.get("done") or ("failure" in verdict and verdict["failure"]["final"]):
-                self._end = verdict
+                reply = Reply(failure=fatal(f"the launchers cannot talk: {error!r}"))
+            if reply:
+                self._replies[report["attempt"]] = reply
+            if reply.get("done") or ("failure" in reply and reply["failure"]["final"]):
+                self._end = reply
                 return
             self._wake.wait(self._period)
 
@@ -78,16 +77,16 @@ class Link:
 @contextlib.contextmanager
 def connect(
     config: JobConfig, hosts: Sequence[str], host: str, token: str, max_restarts: int
-) -> Iterator[Link]:
+) -> Iterator[Heartbeat]:
     settings = {**_shared_settings(config), "--max-restarts": max_restarts}
     address = join_address(hosts[0], config.launcher_port)
     with contextlib.ExitStack() as stack:
-        exchange: Callable[[Report], Verdict]
+        exchange: Callable[[Report], Reply]
         if host == hosts[0]:
-            roll = Roll(hosts, settings, config.join_timeout, config.heartbeat_timeout)
-            exchange = roll.exchange
+            rendezvous = Rendezvous(hosts, settings, config.join_timeout, config.heartbeat_timeout)
+            exchange = rendezvous.exchange
             if len(hosts) > 1:
-                stack.enter_context(_serving(roll, address, token))
+                stack.enter_context(_serving(rendezvous, address, token))
         else:
             channel = stack.enter_context(grpc.insecure_channel(address, CHANNEL_OPTIONS))
             exchange = _Caller(config, channel, address, token).exchange
@@ -100,9 +99,9 @@ def connect(
             done=False,
             failure=None,
         )
-        link = Link(exchange, report, min(0.2, config.heartbeat_timeout / 4))
-        stack.callback(link.close)
-        yield link
+        heartbeat = Heartbeat(exchange, report, min(0.2, config.heartbeat_timeout / 4))
+        stack.callback(heartbeat.close)
+        yield heartbeat
 
 
 def _shared_settings(config: JobConfig) -> dict[str, str]:
@@ -118,12 +117,12 @@ def _shared_settings(config: JobConfig) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _serving(roll: Roll, address: str, token: str) -> Iterator[None]:
+def _serving(rendezvous: Rendezvous, address: str, token: str) -> Iterator[None]:
     def exchange(request: bytes, context: grpc.ServicerContext) -> bytes:
         offered = dict(context.invocation_metadata()).get("token", "")
         if not hmac.compare_digest(offered.encode(), token.encode()):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong token")
-        return json.dumps(roll.exchange(json.loads(request))).encode()
+        return json.dumps(rendezvous.exchange(json.loads(request))).encode()
 
     methods = {_METHOD: grpc.unary_unary_rpc_method_handler(exchange)}
     server = grpc.server(
@@ -142,14 +141,14 @@ def _serving(roll: Roll, address: str, token: str) -> Iterator[None]:
     try:
         yield
         deadline = time.monotonic() + 5
-        while not roll.all_told() and time.monotonic() < deadline:
+        while not rendezvous.all_told() and time.monotonic() < deadline:
             time.sleep(0.02)
     finally:
         server.stop(1).wait(5)
 
 
 class _Caller:
-    """The roll as another host sees it."""
+    """The rendezvous as another host sees it."""
 
     def __init__(self, config: JobConfig, channel: grpc.Channel, address: str, token: str) -> None:
         self._config, self._address, self._token = config, address, token
@@ -157,7 +156,7 @@ class _Caller:
         self._deadline = time.monotonic() + config.join_timeout
         self._problem = absence(config.hosts[0], config.join_timeout)
 
-    def exchange(self, report: Report) -> Verdict:
+    def exchange(self, report: Report) -> Reply:
         request, timeout = json.dumps(report).encode(), min(5, self._config.heartbeat_timeout)
         try:
             reply = self._call(request, timeout=timeout, metadata=[("token", self._token)])
@@ -167,9 +166,9 @@ class _Caller:
                     f"the launcher at {self._address} refuses this host's token; give every host "
                     f"the same {ENV_TOKEN} or token_file."
                 )
-                return Verdict(failure=fatal(reason, 2))
+                return Reply(failure=fatal(reason, 2))
             late = time.monotonic() > self._deadline
-            return Verdict(failure=fatal(self._problem)) if late else Verdict()
+            return Reply(failure=fatal(self._problem)) if late else Reply()
         self._deadline = time.monotonic() + self._config.heartbeat_timeout
         self._problem = silence(self._config.hosts[0], self._config.heartbeat_timeout)
         return json.loads(reply)

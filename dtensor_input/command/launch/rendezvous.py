@@ -1,6 +1,6 @@
 """The first host's record of the job, from which every launcher learns what to do next.
 
-Each launcher keeps sending its whole `Report` and gets a `Verdict` back, so a lost or repeated
+Each launcher keeps sending its whole `Report` and gets a `Reply` back, so a lost or repeated
 message does no harm.
 """
 
@@ -28,7 +28,7 @@ class Report(TypedDict):
     failure: Failure | None
 
 
-class Verdict(TypedDict, total=False):
+class Reply(TypedDict, total=False):
     failure: Failure
     addresses: dict[str, str]  # Of all processes, once every host has joined the attempt.
     done: bool
@@ -39,14 +39,14 @@ def fatal(reason: str, status: int = 1) -> Failure:
 
 
 @dataclasses.dataclass
-class _Attempt:
+class _Round:
     joined: set[str] = dataclasses.field(default_factory=set)
     addresses: dict[str, str] = dataclasses.field(default_factory=dict)
     done: set[str] = dataclasses.field(default_factory=set)
     failure: Failure | None = None
 
 
-class Roll:
+class Rendezvous:
     def __init__(
         self,
         hosts: Sequence[str],
@@ -61,19 +61,19 @@ class Roll:
         self._lock = threading.Lock()
         self._launchers: dict[str, str] = {}
         self._heard: dict[str, float] = {}  # Hosts that have yet to learn how the job ended.
-        self._attempts: dict[int, _Attempt] = collections.defaultdict(_Attempt)
+        self._attempts: dict[int, _Round] = collections.defaultdict(_Round)
         self._end: Failure | None = None
 
-    def exchange(self, report: Report) -> Verdict:
+    def exchange(self, report: Report) -> Reply:
         with self._lock:
             if refusal := self._refusal(report):
-                return Verdict(failure=fatal(refusal, 2))
+                return Reply(failure=fatal(refusal, 2))
             host = report["host"]
             self._heard[host] = self._clock()
-            verdict = self._judge(report, self._attempts[report["attempt"]])
-            if self._end or verdict.get("done"):
+            reply = self._merge(report, self._attempts[report["attempt"]])
+            if self._end or reply.get("done"):
                 del self._heard[host]
-            return verdict
+            return reply
 
     def all_told(self) -> bool:
         """Whether every launcher that is still there knows how the job ended."""
@@ -92,7 +92,7 @@ class Roll:
             return f"another launcher has joined as {report['host']}; give each its own --host."
         return None
 
-    def _judge(self, report: Report, attempt: _Attempt) -> Verdict:
+    def _merge(self, report: Report, attempt: _Round) -> Reply:
         host, failure = report["host"], report["failure"]
         if report["addresses"] is not None:
             attempt.joined.add(host)
@@ -100,16 +100,16 @@ class Roll:
         if report["done"]:
             attempt.done.add(host)
         if len(attempt.done) == len(self._hosts) and not self._end:
-            return Verdict(addresses=attempt.addresses, done=True)
+            return Reply(addresses=attempt.addresses, done=True)
         attempt.failure = attempt.failure or failure
         if not self._end and failure and failure["final"]:
             self._end = failure
         if not self._end and host == self._hosts[0]:
             self._end = self._absence()
         if outcome := self._end or attempt.failure:
-            return Verdict(failure=outcome)
+            return Reply(failure=outcome)
         everyone = len(attempt.joined) == len(self._hosts)
-        return Verdict(addresses=attempt.addresses) if everyone else Verdict()
+        return Reply(addresses=attempt.addresses) if everyone else Reply()
 
     def _silent(self) -> list[str]:
         limit = self._clock() - self._heartbeat_timeout

@@ -1,23 +1,25 @@
 """Start this host's part of a job, and stop all of it when any part fails."""
 
 import argparse
-import itertools
 import os
+import secrets
 import shlex
 import shutil
 import signal
 
-from ..config.job import JobConfig
-from .attempt import Attempt, Launch
+from ...config.job import ENV_TOKEN, JobConfig, load_config
+from ...config.secret import read_token
+from ..network import check_is_here, choose_host
+from ..output import EXPOSED, CommandError, say
+from ..roles import launcher_hosts, roles
+from .attempt import Attempt, Launcher
+from .environment import client_variables
+from .heartbeat import connect
 from .isolation import isolate
-from .link import connect
-from .network import check_is_here, choose_host
-from .output import EXPOSED, CommandError, say
-from .roles import client_variables, launcher_hosts, roles
-from .secret import job_token
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="the job's TOML file")
     parser.usage = "%(prog)s CONFIG [--host HOST] [--max-restarts N] [--dry-run] -- COMMAND..."
     parser.add_argument("--host", help="this machine's name in the file, if it has several")
     parser.add_argument(
@@ -30,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="only print what would start")
 
 
-def run(config: JobConfig, args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
+    config = load_config(args.config)
     hosts = launcher_hosts(config)
     if args.max_restarts < 0:
         raise CommandError(f"--max-restarts must be 0 or more, got {args.max_restarts}.", 2)
@@ -41,7 +44,7 @@ def run(config: JobConfig, args: argparse.Namespace) -> int:
     host = choose_host(config, args.host, hosts)
     if host in config.clients.hosts:
         _check_command(config, args.command)
-    token = job_token(config, len(hosts))
+    token = _users_token(config) if len(hosts) > 1 else secrets.token_hex()
     check_is_here(config, host)
     if config.isolate:
         isolate()
@@ -51,17 +54,24 @@ def run(config: JobConfig, args: argparse.Namespace) -> int:
         say(f"warning: {EXPOSED}; {way_out} or use a firewall.")
 
     signals = _note_signals()
-    with connect(config, hosts, host, token, args.max_restarts) as link:
+    with connect(config, hosts, host, token, args.max_restarts) as heartbeat:
         if len(hosts) > 1:
             say(f"waiting up to {config.join_timeout:g} s for all {len(hosts)} hosts")
-        launch = Launch(config, host, args.command, token, args.max_restarts, signals, link)
-        restarts = itertools.count(1)
-        failure = Attempt(launch, 0).run()
-        while failure and not failure["final"]:
-            number = next(restarts)
+        launcher = Launcher(
+            config, host, args.command, token, args.max_restarts, signals, heartbeat
+        )
+        number = 0
+        while (failure := Attempt(launcher, number).run()) and not failure["final"]:
+            number += 1
             say(f"restart {number} of {args.max_restarts}")
-            failure = Attempt(launch, number).run()
     return failure["status"] if failure else 0
+
+
+def _users_token(config: JobConfig) -> str:
+    token, path = read_token(config), config.token_file
+    if path and not os.environ.get(ENV_TOKEN, "").strip() and path.stat().st_mode & 0o044:
+        say(f"warning: other users can read {path}; chmod 600 it.")
+    return token
 
 
 def _check_command(config: JobConfig, command: list[str]) -> None:
