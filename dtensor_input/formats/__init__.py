@@ -1,0 +1,1 @@
+"""Tables on files: a set of files, an index for each, and ranged reads."""

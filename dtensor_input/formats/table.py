@@ -1,0 +1,158 @@
+"""What every format shares: files, an index for each in the cache, and rows by their ranges."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..cache.entry import Entry, cache_folder, fill
+from ..cache.layout import BLOCK, Writer
+from ..core.errors import DataError
+from ..core.types import Array, Json
+from ..tables.base import Place, Table
+from .compression import check_compression, contents, refuse_compressed
+from .files import Content, File, Range, is_remote, read_together
+from .listing import Finder
+
+# Writes a file's index, and returns its number of "rows" and any other facts.
+Scan: TypeAlias = Callable[[Content, Writer], dict[str, Json]]
+
+_SAMPLES, _SAMPLE_BYTES = 8, 512
+_REMOTE_SCANS = 16
+
+
+class Options:
+    """The arguments that all formats take, checked."""
+
+    def __init__(
+        self,
+        compression: str | None,
+        cache_dir: str | os.PathLike[str] | None,
+        storage_options: Mapping[str, Any] | None,
+        timeout: float,
+    ) -> None:
+        self.compression, self.cache = check_compression(compression), cache_folder(cache_dir)
+        self.finder = Finder(storage_options, timeout)
+
+    def unpack(self, files: Sequence[File]) -> list[Content]:
+        return contents(files, self.compression, self.cache)
+
+    def shards(self, files: Any, scan: Scan, kind: str) -> list["Shard"]:
+        found = self.unpack(self.finder.expand(files))
+        return [Shard.of(content, scan, kind, self.cache) for content in found]
+
+
+class Shard(NamedTuple):
+    """A file and its index."""
+
+    content: Content
+    index: Entry
+    key: str
+
+    @classmethod
+    def of(cls, content: Content, scan: Scan, kind: str, cache: str) -> "Shard":
+        """`kind` says all that the index depends on, but for the content."""
+        key = f"{kind} {content.key}"
+        if isinstance(content, File) and not content.version:  # Its store tells of no change.
+            key += _sample(content)
+        make = functools.partial(_index, content, scan)
+        return cls(
+            content, Entry(cache, key, make, f"the index of {content.name}", content.size), key
+        )
+
+
+def _index(content: Content, scan: Scan, writer: Writer) -> Json:
+    refuse_compressed(content)
+    return {**scan(content, writer), "sample": _sample(content)}
+
+
+def _sample(content: Content) -> str:
+    """A digest of a few pieces from the first byte to the last."""
+    last = max(content.size - _SAMPLE_BYTES, 0)
+    starts = sorted({last * step // (_SAMPLES - 1) for step in range(_SAMPLES)})
+    pieces = content.read([(start, min(start + _SAMPLE_BYTES, content.size)) for start in starts])
+    return hashlib.sha256(b"".join(pieces)).hexdigest()[:16]
+
+
+def write_numbers(writer: Writer, numbers: Any) -> None:
+    writer.write(np.ascontiguousarray(numbers, "<i8"))
+
+
+class FileTable(Table):
+    """Rows of files, in order. An index begins with int64s: `width` for a row, `stride` apart."""
+
+    plain = stored = True
+    # By default it holds the bounds between rows, so a row's stop is the next one's start.
+    stride, width = 1, 2
+
+    def __init__(self, shards: list[Shard], cache: str) -> None:
+        threads = _REMOTE_SCANS if any(is_remote(shard.content) for shard in shards) else 1
+        fill([shard.index for shard in shards], f"Indexing {len(shards)} files", threads)
+        self.shards, self.cache_dir = shards, cache
+        self._firsts = np.cumsum([0, *(shard.index.facts["rows"] for shard in shards)])
+        self.size = int(self._firsts[-1])
+
+    def __repr__(self) -> str:
+        count, first = len(self.shards), self.shards[0].content.name
+        return f"<{self.size} rows of {first}{f' and {count - 1} more files' * (count > 1)}>"
+
+    def places(self, indices: Array) -> list[Place]:
+        owners, records = self.locate(indices)
+        pairs = zip(owners.tolist(), records.tolist(), strict=True)
+        return [(self.shards[owner].content.name, record) for owner, record in pairs]
+
+    def fingerprint(self) -> str:
+        # Empty files hold no rows, so the data is the same without them.
+        facts = [(shard.content.size, shard.index.facts) for shard in self.shards]
+        return _digest([(size, of["rows"], of["sample"]) for size, of in facts if of["rows"]])
+
+    def cache_key(self) -> str:
+        return _digest([shard.key for shard in self.shards])
+
+    def locate(self, indices: Array) -> tuple[Array, Array]:
+        """Each row's file, and its number there."""
+        owners = self._firsts.searchsorted(indices, "right") - 1
+        return owners, indices - self._firsts[owners]
+
+    def look_up(self, indices: Array) -> tuple[Array, Array]:
+        """Each row's file, and its numbers in the index, as `[rows, width]`."""
+        order = indices.argsort(kind="stable")
+        owners, records = self.locate(indices[order])
+        starts, size = records * (8 * self.stride), 8 * self.width
+        cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(owners)]
+        parts: list[Any] = []
+        for owner, low, high in zip(owners[cuts[:-1]].tolist(), cuts, cuts[1:], strict=False):
+            index, first, last = self.shards[owner].index, int(starts[low]), int(starts[high - 1])
+            if high - low == 1:
+                parts += index.read([(first, first + size)])
+            elif last - first > BLOCK * (high - low):
+                parts += index.read([(at, at + size) for at in starts[low:high].tolist()])
+            else:
+                (data,) = index.read([(first, last + size)])
+                windows = np.ndarray(len(data) - size + 1, f"V{size}", data, strides=(1,))
+                parts.append(windows[starts[low:high] - first].tobytes())
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        return owners[back], np.frombuffer(b"".join(parts), "<i8").reshape(-1, self.width)[back]
+
+    def read(self, owners: Array, starts: Array, stops: Array) -> list[bytes]:
+        """A range of each of these files."""
+        wanted: dict[int, list[Range]] = {}
+        files = owners.tolist()
+        for owner, start, stop in zip(files, starts.tolist(), stops.tolist(), strict=True):
+            wanted.setdefault(owner, []).append((start, stop))
+        replies = read_together([(self.shards[o].content, ranges) for o, ranges in wanted.items()])
+        parts = dict(zip(wanted, map(iter, replies), strict=True))
+        return [next(parts[owner]) for owner in files]
+
+    def damaged(self, index: int, problem: str, unit: str = "Record") -> DataError:
+        ((name, record),) = self.places(np.array([index]))
+        return DataError(f"{unit} {record} of {name} {problem}")
+
+
+def _digest(value: Json) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

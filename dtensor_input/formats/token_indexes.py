@@ -1,0 +1,223 @@
+"""Where the documents of a token file lie, from its own index or header, or from its `eos`."""
+
+import io
+import math
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..cache.layout import Writer
+from ..core.errors import DataError
+from ..core.types import Array, Json
+from .files import Content, chunks, read_at
+from .table import write_numbers
+
+_MEGATRON = struct.Struct("<9sQBQQ")
+_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLM_C_HEADER = 1024
+_STEP = 1 << 18  # numbers of an index that are in memory at once
+
+
+class TokenScan(NamedTuple):
+    """Indexes one file of tokens, with the files beside it that describe it."""
+
+    dtype: np.dtype[Any] | None
+    eos: int | None
+    megatron: Content | None = None
+    datatrove: Content | None = None
+    metadata: Content | None = None
+
+    def __call__(self, data: Content, writer: Writer) -> dict[str, Json]:
+        if self.megatron:
+            dtype, sequences, entries = _megatron_header(self.megatron)
+            dtype = self._settle(data, dtype)
+            bounds = _megatron_bounds(self.megatron, data, dtype.itemsize, sequences, entries)
+        elif self.datatrove:
+            dtype = self._settle(data, _datatrove_dtype(self.metadata))
+            bounds = _datatrove_bounds(self.datatrove, data, dtype.itemsize)
+        else:
+            recorded, start, shape = _header(data)
+            dtype = self._settle(data, recorded or _datatrove_dtype(self.metadata))
+            _check_size(data, dtype, start, shape)
+            bounds = self._bounds(data, dtype, start, shape, writer)
+        for part in bounds:
+            write_numbers(writer, part)
+        return {"rows": writer.size // 8 - 1, "dtype": dtype.str}
+
+    def _settle(self, data: Content, recorded: np.dtype[Any] | None) -> np.dtype[Any]:
+        if recorded is None:
+            if self.dtype is None and data.size:
+                raise ValueError(
+                    f"{data.name} does not record the type of its tokens, and has no .idx beside "
+                    "it that does. Pass dtype, such as 'uint16' or 'uint32'."
+                )
+            return self.dtype or np.dtype("u1")
+        if self.dtype is not None and self.dtype.name != recorded.name:
+            raise ValueError(
+                f"{data.name} holds {recorded.name}, but dtype is {self.dtype.name}. Leave dtype "
+                "out: it tells what is stored, and rows are int32 in any case."
+            )
+        return recorded
+
+    def _bounds(
+        self, data: Content, dtype: np.dtype[Any], start: int, shape: Any, writer: Writer
+    ) -> Iterator[Any]:
+        yield [start]
+        if start == data.size:
+            return
+        if self.eos is None:
+            step = shape[1] * dtype.itemsize if shape and len(shape) == 2 else data.size - start
+            for first in range(start + step, data.size + 1, step * _STEP):
+                yield np.arange(first, min(first + step * _STEP, data.size + 1), step)
+            return
+        if not np.iinfo(dtype).min <= self.eos <= np.iinfo(dtype).max:
+            raise ValueError(f"eos={self.eos} cannot be among the {dtype.name} of {data.name}.")
+        for chunk in chunks(data, start, data.size - dtype.itemsize):
+            ends = np.flatnonzero(np.frombuffer(chunk, dtype) == self.eos) + 1
+            yield start + ends * dtype.itemsize
+            start += len(chunk)
+            writer.advance(len(chunk))
+        yield [data.size]
+
+
+def _header(data: Content) -> tuple[np.dtype[Any] | None, int, tuple[int, ...] | None]:
+    """The dtype, the first token's byte and the shape, as far as the file tells them."""
+    head = read_at(data, 0, 1 << 14)
+    if head.startswith(b"MMIDIDX\0\0"):
+        raise DataError(f"{data.name} is a Megatron index. Name it .idx, beside its .bin.")
+    if head.startswith(b"\x93NUMPY"):
+        file, npy = io.BytesIO(head), np.lib.format
+        try:
+            first = npy.read_magic(file) == (1, 0)
+            read = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+            shape, fortran, dtype = read(file)
+        except Exception as error:  # NumPy lets out those of Python's tokenizer too.
+            raise DataError(f"The .npy header of {data.name} is damaged: {error}") from None
+        if dtype.kind not in "iu" or len(shape) not in (1, 2) or (fortran and len(shape) == 2):
+            raise DataError(
+                f"{data.name} holds {dtype} of shape {shape}{' in Fortran order' * fortran}. "
+                "Tokens are integers, of one or two dimensions, in C order."
+            )
+        return dtype, file.tell(), shape
+    if len(head) >= 12 and (kind := _LLM_C.get(struct.unpack_from("<ii", head))):
+        return np.dtype(kind), _LLM_C_HEADER, struct.unpack_from("<I", head, 8)
+    return None, 0, None
+
+
+def _check_size(data: Content, dtype: np.dtype[Any], start: int, shape: Any) -> None:
+    if shape is None:
+        if data.size % dtype.itemsize:
+            raise DataError(
+                f"{data.name} has {data.size} bytes, which is no multiple of the {dtype.itemsize} "
+                f"of a {dtype.name}. It is truncated, or dtype is wrong."
+            )
+    elif (size := start + math.prod(shape) * dtype.itemsize) != data.size or min(shape) < 0:
+        raise DataError(
+            f"{data.name} is truncated or damaged: it ends at byte {data.size}, but its header "
+            f"tells of {math.prod(shape)} tokens, which end at byte {size}."
+        )
+
+
+def _numbers(index: Content, at: int, dtype: str, first: int, count: int) -> Array:
+    """Up to `_STEP` numbers from the `first`, of an array of `count` that starts at byte `at`."""
+    size = np.dtype(dtype).itemsize
+    data = read_at(index, at + first * size, min(_STEP, count - first) * size)
+    return np.frombuffer(data, dtype).astype(np.int64)
+
+
+def _megatron_header(index: Content) -> tuple[np.dtype[Any], int, int]:
+    head = read_at(index, 0, _MEGATRON.size)
+    if len(head) < _MEGATRON.size or not head.startswith(b"MMIDIDX\0\0"):
+        raise DataError(f"{index.name} is no Megatron index: it lacks the header at byte 0.")
+    _, version, code, sequences, entries = _MEGATRON.unpack(head)
+    if version != 1 or code not in _MEGATRON_DTYPES:
+        raise DataError(
+            f"{index.name} has version {version} and dtype code {code}. Only version 1, with "
+            "integers, can be read."
+        )
+    size = _MEGATRON.size + 12 * sequences + 8 * entries
+    if not entries or index.size not in (size, size + sequences):  # A mode for each may follow.
+        raise DataError(
+            f"{index.name} is truncated or damaged: it ends at byte {index.size}, but its "
+            f"{sequences} sequences and {entries} document entries end at byte {size}."
+        )
+    return np.dtype(_MEGATRON_DTYPES[code]), sequences, entries
+
+
+def _megatron_bounds(
+    index: Content, data: Content, itemsize: int, sequences: int, entries: int
+) -> Iterator[Array]:
+    offsets_at, entries_at = _MEGATRON.size + 4 * sequences, _MEGATRON.size + 12 * sequences
+
+    def documents() -> Iterator[tuple[int, Array]]:
+        for first in range(0, entries, _STEP):
+            yield first, _numbers(index, entries_at, "<i8", first, entries)
+
+    def damaged(document: int, problem: str) -> DataError:
+        document = max(min(document, entries - 2), 0)
+        return DataError(f"Document {document} of {index.name} {problem}.")
+
+    end = 0
+    for first in range(0, sequences, _STEP):
+        sizes = _numbers(index, _MEGATRON.size, "<i4", first, sequences) * itemsize
+        starts, stops = _numbers(index, offsets_at, "<i8", first, sequences), end + sizes.cumsum()
+        for bad in np.flatnonzero((sizes < 0) | (starts != stops - sizes) | (stops > data.size)):
+            raise damaged(
+                sum(int((part <= first + bad).sum()) for _, part in documents()) - 1,
+                f"has {sizes[bad]} bytes at byte {starts[bad]} of {data.name}, which has "
+                f"{data.size}; the sequence before ends at {stops[bad] - sizes[bad]}. One of the "
+                "files is truncated or damaged",
+            )
+        end = int(stops[-1])
+    if end != data.size:
+        raise damaged(entries, f"ends at byte {end}, but {data.name} goes on to {data.size}")
+
+    last = 0
+    for first, part in documents():
+        wrong = (np.diff(part, prepend=last) < 0) | (part < 0) | (part > sequences)
+        wrong[0] |= first == 0 and part[0] != 0
+        wrong[-1] |= first + len(part) == entries and part[-1] != sequences
+        for bad in np.flatnonzero(wrong):
+            raise damaged(
+                first + bad - 1,
+                f"is bounded by sequence {part[bad]}, but the entries must rise from 0 to "
+                f"{sequences}",
+            )
+        last, bounds = int(part[-1]), np.full(len(part), data.size)
+        for base in range(int(part[0]), min(last + 1, sequences), _STEP):
+            starts = _numbers(index, offsets_at, "<i8", base, sequences)
+            here = slice(*part.searchsorted([base, base + len(starts)]))
+            bounds[here] = starts[part[here] - base]
+        yield bounds
+
+
+def _datatrove_dtype(metadata: Content | None) -> np.dtype[Any] | None:
+    """Its first line is the tokenizer's name, a bar, and the bytes of a token."""
+    line = read_at(metadata, 0, 4096).partition(b"\n")[0].strip() if metadata else b""
+    return {b"|2": np.dtype("<u2"), b"|4": np.dtype("<u4")}.get(line[-2:])
+
+
+def _datatrove_bounds(index: Content, data: Content, itemsize: int) -> Iterator[Any]:
+    count, last = index.size // 8, 0
+    if index.size % 8:
+        raise DataError(f"{index.name} is truncated inside document {count}, at byte {index.size}.")
+    yield [0]
+    for first in range(0, count, _STEP):
+        ends = _numbers(index, 0, "<i8", first, count)
+        wrong = (np.diff(ends, prepend=last) < 0) | (ends < 0) | (ends > data.size // itemsize)
+        for bad in np.flatnonzero(wrong):
+            raise DataError(
+                f"Document {first + bad} of {index.name} ends at token {ends[bad]}: before its "
+                f"start, or past the {data.size // itemsize} tokens of {data.name}. One of the "
+                "files is truncated or damaged, or dtype is wrong."
+            )
+        last = int(ends[-1])
+        yield ends * itemsize
+    if last * itemsize != data.size:
+        raise DataError(
+            f"The {count} documents of {index.name} end at byte {last * itemsize}, but {data.name} "
+            f"has {data.size}. One of the files is truncated or damaged, or dtype is wrong."
+        )

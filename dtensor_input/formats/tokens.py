@@ -1,0 +1,143 @@
+"""Files of token ids: Megatron's, datatrove's, llm.c's, .npy and bare arrays."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ..core.errors import check_int
+from ..core.types import Array
+from .compression import contents, split_suffix
+from .files import Content, File
+from .listing import Finder, look_up
+from .table import FileTable, Options, Shard
+from .token_indexes import TokenScan
+
+_INT32 = np.iinfo(np.int32)
+# For each field of `TokenScan`: how the data's name ends, and how that file's does.
+_BESIDE = {
+    "megatron": (".bin", ".idx"),
+    "datatrove": (".ds", ".ds.index"),
+    "metadata": (".ds", ".ds.metadata"),
+}
+
+
+def read_tokens(
+    files: Any,
+    dtype: npt.DTypeLike | None = None,
+    *,
+    eos: int | None = None,
+    compression: str | None = "infer",
+    cache_dir: str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    timeout: float = 300.0,
+) -> "TokenTable":
+    """A table of documents, each a 1-D int32 array.
+
+    Args:
+        files: A path, an fsspec URL, a glob, a brace range, or a list of them. A Megatron pair is
+            named by its `.bin`, its `.idx` or their prefix.
+        dtype: The stored type, for files that do not record it.
+        eos: Where a file has no index, a document ends after each of these tokens. Without it
+            such a file is one document, or one for each row of a 2-D `.npy`.
+        compression: "gzip", "zlib", "zstd" or None. By default each file's suffix tells.
+        cache_dir: Where indexes and unpacked copies are kept.
+        storage_options: For fsspec's file system.
+        timeout: The seconds for which a failed remote read is tried again.
+    """
+    options = Options(compression, cache_dir, storage_options, timeout)
+    stored = None if dtype is None else np.dtype(dtype)
+    if stored is not None and stored.kind not in "iu":
+        raise ValueError(f"dtype must be a type of integers, such as 'uint16', got {stored}.")
+    eos = None if eos is None else check_int("eos", eos, _INT32.min)
+    found = token_files(options.finder, files)
+    beside = {field: _beside(found, *ends, options.cache) for field, ends in _BESIDE.items()}
+    shards = []
+    for number, content in enumerate(options.unpack(found)):
+        others = {field: there[number] for field, there in beside.items() if number in there}
+        # An index overrides `eos`, so one entry serves with and without it.
+        scan = TokenScan(stored, None if others.keys() - {"metadata"} else eos, **others)
+        kind = f"tokens {stored and stored.str} {scan.eos} {[c.key for c in others.values()]}"
+        shards.append(Shard.of(content, scan, kind, options.cache))
+    return TokenTable(shards, options.cache)
+
+
+def token_files(finder: Finder, files: Any) -> list[File]:
+    """The files that hold tokens. An index stands for its data, unless that is named too."""
+    named = finder.expand(files, ".bin")
+    stems = {split_suffix(file.name)[0] for file in named}
+    found = []
+    for file in named:
+        match = re.fullmatch(
+            r"(.*?)(\.idx|\.ds\.(index|metadata|loss))", split_suffix(file.name)[0]
+        )
+        if not match:
+            found.append(file)
+        elif match[1] + (end := ".ds" if match[3] else ".bin") not in stems:
+            if not (data := _siblings([file], match[2], end)[0]):
+                raise FileNotFoundError(f"{file.name} has no {match[1]}{end} beside it.")
+            found.append(data)
+    return found
+
+
+def _siblings(files: Sequence[File], old: str, new: str) -> list[File | None]:
+    """For each, the file whose name ends in `new` for `old`: plain, or compressed as it is."""
+
+    def sibling(file: File, suffix: str) -> tuple[Any, str]:
+        start, _, query = file.path.rpartition(old + split_suffix(file.name)[1])
+        return file.store, start + new + suffix + query
+
+    plain = look_up([sibling(file, "") for file in files])
+    return [
+        found or (look_up([sibling(file, end)])[0] if (end := split_suffix(file.name)[1]) else None)
+        for file, found in zip(files, plain, strict=True)
+    ]
+
+
+def _beside(files: Sequence[File], old: str, new: str, cache: str) -> dict[int, Content]:
+    asked = {n: file for n, file in enumerate(files) if split_suffix(file.name)[0].endswith(old)}
+    pairs = zip(asked, _siblings(list(asked.values()), old, new), strict=True)
+    found = {number: file for number, file in pairs if file}
+    return dict(zip(found, contents(list(found.values()), "infer", cache), strict=True))
+
+
+class TokenTable(FileTable):
+    def __init__(self, shards: list[Shard], cache: str) -> None:
+        super().__init__(shards, cache)
+        self._dtypes = [np.dtype(shard.index.facts["dtype"]) for shard in shards]
+        self._itemsizes = np.array([dtype.itemsize for dtype in self._dtypes])
+
+    def fingerprint(self) -> str:
+        # The same bytes are other tokens in another type.
+        kinds = {s.index.facts["dtype"] for s in self.shards if s.index.facts["rows"]}
+        return super().fingerprint() + "".join(sorted(kinds))
+
+    def lengths(self, indices: Array) -> Array:
+        owners, bounds = self.look_up(indices)
+        return (bounds[:, 1] - bounds[:, 0]) // self._itemsizes[owners]
+
+    def examples(self, indices: Array) -> list[Any]:
+        owners, bounds = self.look_up(indices)
+        return [part.astype(np.int32) for part in self._tokens(indices, owners, *bounds.T)]
+
+    def spans(self, indices: Array, starts: Array, stops: Array) -> Array:
+        owners, bounds = self.look_up(indices)
+        first, last = np.minimum(
+            bounds[:, 0] + np.array([starts, stops]) * self._itemsizes[owners], bounds[:, 1]
+        )
+        parts = self._tokens(indices, owners, first, last)
+        return np.concatenate(parts, dtype=np.int32, casting="unsafe")
+
+    def _tokens(self, indices: Array, owners: Array, starts: Array, stops: Array) -> list[Array]:
+        pairs = zip(self.read(owners, starts, stops), owners.tolist(), strict=True)
+        parts = [np.frombuffer(data, self._dtypes[owner]) for data, owner in pairs]
+        for index, part in zip(indices.tolist(), parts, strict=True):
+            if (part.itemsize > 4 or part.dtype.char == "I") and len(part):
+                for value in (int(part.max()), int(part.min())):
+                    if not _INT32.min <= value <= _INT32.max:
+                        problem = f"holds the token {value}, which no int32 can. Is dtype right?"
+                        raise self.damaged(index, problem, "Document")
+        return parts
