@@ -4,19 +4,18 @@ import dataclasses
 import functools
 import itertools
 import operator
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..batches.row_list import RowList
-from ..core import background, buffers
+from ..core import background, buffers, machine
 from ..core.types import Array
 from ..sharding.grid import window
 from .plan import LeafPlan, Plan
 
-_CORES = os.cpu_count() or 1
+_CORES = machine.cores()
 _BYTES_PER_THREAD = 1 << 22
 
 

@@ -28,6 +28,7 @@ class Vote(TypedDict, total=False):
     shapes: list[tuple[int, ...] | None]  # its longest row, for each leaf of unknown size
     order: str
     checksums: dict[str, tuple[int, bool]]  # under DATA: leaf -> checksum, and whether it varies
+    exact: list[str]  # the leaves of those that must agree
 
 
 @dataclasses.dataclass(slots=True)
@@ -94,6 +95,14 @@ class Agreement:
             self._audit()
         return Agreed(verdict.rows, verdict.count, self._shapes, slowest, verdict.unread)
 
+    def alike(self, value: Json) -> bool:
+        """Whether all clients give the same value."""
+        assert self._talk
+        answer, _ = self._talk.consult(
+            value, lambda told: dict.fromkeys(told, all(v == value for v in told.values()))
+        )
+        return bool(answer)
+
     def send(self, peer: int, message: bytes) -> None:
         assert self._talk
         self._talk.send(peer, message)
@@ -132,6 +141,12 @@ class Agreement:
                 for plan, leaf in zip(self._plan.leaves, chunk.whole, strict=True)
                 if plan.name in self._compared
             }
+            vote["exact"] = [
+                plan.name
+                for plan in self._plan.leaves
+                if chunk.exact and plan.dtype.kind in "biuO"
+                if vote["checksums"].get(plan.name, (0, False))[1]
+            ]
             chunk.whole = None
         return vote
 
@@ -201,6 +216,7 @@ _ALIKE = "Every client must make the dataset with the same arguments, and in the
 _ADVICE = {
     **dict.fromkeys(("epoch", "step", "position"), "All must call iter, set_epoch and load alike."),
     **dict.fromkeys(("files", "pipeline", "length", "policy"), f"{_ALIKE} {_OFF}"),
+    "the order of the rows": f"{_ALIKE} {_OFF}",
     "the data's fingerprint": "Every client must have the same data, whole and in one order.",
     "the devices' owners": "List the mesh's global_devices, so that each client knows them.",
 }
@@ -270,12 +286,16 @@ class Judge:
         }
         agreeing = [name for name in expected if name not in differing]
         self._proven.update(name for name in agreeing if expected[name][1] or rows == 1)
-        if not differing or self._proven.intersection(agreeing):
+        broken = any(name in differing for vote in votes.values() for name in vote.get("exact", ()))
+        if not differing or (self._proven.intersection(agreeing) and not broken):
             return agreeing
+        why = (
+            "nothing random explains it" if broken else "no leaf that varies from row to row agrees"
+        )
         raise InputError(
             f"The clients disagree on the order of the rows at step {self._step}: "
             f"{', '.join(differing)} differs between client {root} and client "
-            f"{min(differing.values())}, and no leaf that varies from row to row agrees. The DATA "
+            f"{min(differing.values())}, and {why}. The DATA "
             "policy needs the same order everywhere: seed every shuffle and keep the pipeline "
             f"deterministic, or add an id leaf if all the others are randomly augmented. {_OFF}"
         )

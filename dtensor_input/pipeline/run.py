@@ -23,6 +23,7 @@ from ..sources.base import Reader, Source
 from ..state.format import Saved
 from .agreement import Agreement
 from .prefetch import Prefetcher
+from .shared_order import SharedOrder
 from .stats import Stats
 from .steps import Stages, Step
 
@@ -88,9 +89,11 @@ class Pipeline:
         """Begins to read ahead, once all clients are found to have `settings` and one position."""
         source, self._started_with = self._source, (slicer, settings)
         agreement = Agreement(self._plan, source, self._reader, self.step)
+        facts = source.order_facts
+        shared_order = SharedOrder(self._plan, facts, agreement) if facts else None
         position = {"epoch": self.epoch, "step": self.step, "position": self.rows}
         self._prefetcher = Prefetcher(
-            Stages(self._plan, slicer, self._role, self._reader, agreement),
+            Stages(self._plan, slicer, self._role, self._reader, agreement, shared_order),
             functools.partial(
                 agreement.start, {**settings, **position, **source.settings()}, source.hints()
             ),

@@ -16,6 +16,7 @@ from ..mesh.slicer import Cut, Slicer
 from ..sharding.assignment import Role
 from ..sources.base import Chunk, Reader
 from .agreement import Agreement
+from .shared_order import SharedOrder
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -41,6 +42,7 @@ class Stages:
     role: Role
     reader: Reader | None
     agreement: Agreement
+    shared_order: SharedOrder | None = None
     exhausted: bool = False
 
     @property
@@ -62,6 +64,8 @@ def make_step(stages: Stages) -> Step:
 
 def _read(stages: Stages) -> Chunk | None:
     """A row group that has run out goes on with filler, until all have."""
+    if stages.shared_order:
+        return stages.shared_order.read(stages.reader)
     if stages.reader is None or stages.exhausted:
         return None
     chunk = stages.reader.read()

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -74,3 +75,10 @@ def too_few_files(files: int, groups: int, automatic: bool) -> str | None:
     if automatic and files % groups and files < PLENTY * groups:
         return f"{files} files would fall unevenly on {groups} row groups"
     return None
+
+
+def rows_of(leaves: list[Any], rows: Ints) -> list[Any]:
+    """Those of `rows` that a global batch has, which may be short. Adjacent ones are not copied."""
+    rows = rows[rows < len(leaves[0])]
+    adjacent = len(rows) and rows[-1] - rows[0] == len(rows) - 1
+    return [leaf[slice(rows[0], rows[-1] + 1) if adjacent else rows] for leaf in leaves]

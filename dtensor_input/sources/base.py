@@ -36,6 +36,19 @@ class Chunk:
     places: Array | None = None
     # The bad rows that were left out or replaced.
     bad: Sequence[Hashable] = ()
+    # Nothing random made `whole`, so of the leaves that vary only floats may differ, by rounding.
+    exact: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class OrderFacts:
+    """What decides the order of a pipeline that every row group runs whole."""
+
+    digest: str  # of its stages, constants and seeds
+    defaults: list[int]  # the settings that TensorFlow took from the machine
+    random: bool  # randomness that the clients do not share can move rows
+    python: bool  # it runs code that cannot be looked into
+    generated: bool  # such code is one of its sources
 
 
 class Reader(abc.ABC):
@@ -99,6 +112,8 @@ class Source(abc.ABC):
     reads_ahead: int = 0
     # Why there is no state to save or load, if there is none.
     unsaveable: str | None = None
+    # Set under the DATA policy.
+    order_facts: OrderFacts | None = None
     # Where rows can be lost unseen: from all readers' tallies to a message, if some were.
     audit: Callable[[list[Json]], str | None] | None = None
 
