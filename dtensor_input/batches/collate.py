@@ -6,13 +6,14 @@ memory with user code. `Signature.check` turns it into a chunk's leaves.
 
 import collections
 import copy
+import traceback
 from array import ArrayType
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..core.types import Leaf
+from ..core.types import Leaf, is_a
 from .leaves import RowNamer, Untyped, is_numeric, owned, stack, to_array, to_numpy
 
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
@@ -43,7 +44,7 @@ class Collator:
         count = len(examples)
         try:
             result = self.function(examples, **self._args)
-        except Exception as error:
+        except BaseException as error:
             raise blame(error, f"collate_fn, on {name_rows(count, name_row)}")  # noqa: B904
         # At the top, a list of arrays is a structure, as torch's collation returns for tuples.
         if isinstance(result, list) and result and all(map(_is_batch, result)):
@@ -56,11 +57,13 @@ def name_rows(count: int, name_row: RowNamer, most: int = 8) -> str:
     return named if count <= most else f"{named} and {count - most} more"
 
 
-def blame(error: Exception, where: str) -> Exception:
+def blame(error: BaseException, where: str) -> BaseException:
     """`error` from user code, to raise again, with a note of where it came from."""
-    if isinstance(error, StopIteration):
-        # Left as it is, this would end the epoch early and in silence.
-        cause, error = error, RuntimeError("User code raised StopIteration.")
+    ends = isinstance(error, StopIteration | SystemExit | GeneratorExit)
+    if ends or is_a(error, "tensorflow.python.framework.errors_impl", "OutOfRangeError"):
+        # Left as it is, this would pass for the end of the epoch or of the program.
+        said = traceback.format_exception_only(error)[0].strip()
+        cause, error = error, RuntimeError(f"User code raised {said}.")
         error.__cause__ = cause
     error.add_note(f"Raised in {where}.")
     return error

@@ -55,6 +55,13 @@ def owned(array: Array, dtype: np.dtype[Any] | None = None) -> Array:
     return copy
 
 
+def clean_bools(array: Array) -> Array:
+    """NumPy takes any byte but 0 for true, and Pillow gives 255. TensorFlow would count 255."""
+    if array.dtype != bool or array.view(np.uint8).max(initial=0) <= 1:
+        return array
+    return owned(array.view(np.uint8), np.dtype(bool))
+
+
 def holds(dtype: np.dtype[Any], numbers: Array) -> bool:
     """Whether `dtype` can stand for these numbers. Only floats may be rounded."""
     if not numbers.size:
@@ -144,7 +151,7 @@ def _asarray(values: Any, name: str) -> Array:
 
 def _from_array(array: Array, name: str) -> Array:
     if is_numeric(array.dtype):
-        return array
+        return clean_bools(array)
     if array.dtype.kind not in "OSUT":
         raise TypeError(
             f"{name} has dtype {array.dtype}, which no tensor has. Convert it to numbers or "

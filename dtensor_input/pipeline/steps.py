@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import _tf
 from ..batches import padding
+from ..batches.leaves import clean_bools
 from ..cluster import wire
 from ..core.types import Array, Wait
 from ..mesh.plan import Plan
@@ -113,6 +114,6 @@ def _cut(stages: Stages, cuts: list[Cut], outputs: list[Any], shapes: Shapes) ->
 def _alias(cuts: list[Cut], pieces: list[list[Array]]) -> list[list[Any]]:
     slices = []
     for cut, arrays in zip(cuts, pieces, strict=True):
-        tensors = [_tf.eager.alias(array) for array in arrays]
+        tensors = [_tf.eager.alias(clean_bools(array)) for array in arrays]
         slices.append([tensors[piece] for piece in cut.piece_of_device])
     return slices

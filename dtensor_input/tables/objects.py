@@ -36,14 +36,14 @@ class ObjectTable(Table):
     def _item(self, index: int) -> Any:
         try:
             return self._data[index]
-        except Exception as error:
+        except BaseException as error:
             raise blame(error, f"the data's __getitem__, on row {index}")  # noqa: B904
 
     def _together(self, read: Any, indices: Array) -> Any:
         rows = name_rows(len(indices), namer(indices))
         try:
             examples = read()
-        except Exception as error:
+        except BaseException as error:
             raise blame(error, f"the data, on {rows}")  # noqa: B904
         if isinstance(examples, Mapping) or len(examples) != len(indices):
             raise ValueError(

@@ -53,7 +53,7 @@ def open_table(data: Any, columns: Sequence[Any] | None, optional: bool = False)
 
         rows: Table = ColumnTable(table_columns(data, choose(data.column_names)))
     elif _is_arrow_backed(data):
-        from .arrow.columns import dataset_columns
+        from .arrow.hugging_face import dataset_columns
 
         rows = ColumnTable(dataset_columns(data, choose))
     elif isinstance(data, Table):
@@ -103,7 +103,7 @@ def _structure(data: Any, name: str) -> Any:
     if is_a(data, "pyarrow", "Table", "RecordBatch") or _is_arrow_backed(data):
         return open_table(data, None)
     if is_a(data, "datasets", "Column") and _is_arrow_backed(data.source):
-        from .arrow.columns import dataset_columns
+        from .arrow.hugging_face import dataset_columns
 
         return dataset_columns(data.source, lambda _: [data.column_name])[data.column_name]
     if is_a(data, "pandas", "Series") and not isinstance(data.dtype, np.dtype) and data.hasnans:

@@ -240,3 +240,36 @@ def test_leaves_can_be_aliased_by_tensors(kind, shuffle, collate):
         assert leaf.flags.writeable and leaf.flags.c_contiguous
         assert leaf.ctypes.data % buffers.ALIGNMENT == 0
         assert not any(np.shares_memory(leaf, row) for row in data)
+
+
+@pytest.mark.parametrize("kind", ["array", "objects", "collated", "stream", "tf.data"])
+def test_a_true_counts_as_one_whatever_its_byte(mesh, kind):
+    import tensorflow as tf
+
+    from dtensor_input import DTensorDataset, StreamDataset, to_numpy
+
+    masks = np.full((4, 8), 255, np.uint8).view(bool)
+    data = {
+        "array": lambda: IndexedDataset(masks),
+        "objects": lambda: IndexedDataset(list(masks)),
+        "collated": lambda: IndexedDataset(range(4), collate_fn=lambda _: masks),
+        "stream": lambda: StreamDataset([list(masks)]),
+        "tf.data": lambda: tf.data.Dataset.from_tensor_slices(masks),
+    }[kind]()
+    with DTensorDataset(data, mesh=mesh, global_batch_size=4, batch_dim="batch") as dataset:
+        assert to_numpy(tf.cast(next(iter(dataset)), tf.int32)).sum() == 32
+
+
+@pytest.mark.parametrize("place", ["data", "collate_fn"])
+@pytest.mark.parametrize("kind", ["SystemExit", "GeneratorExit", "OutOfRangeError"])
+def test_an_error_does_not_pass_for_an_end(place, kind):
+    import tensorflow as tf
+
+    errors = [SystemExit(0), GeneratorExit(), tf.errors.OutOfRangeError(None, None, "no more")]
+
+    def fail(*_):
+        raise next(error for error in errors if type(error).__name__ == kind)
+
+    failing = type("Failing", (), {"__len__": lambda _: 4, "__getitem__": fail})()
+    with pytest.raises(RuntimeError, match=rf"(?s)User code raised .*{kind}.*{place}.* row 0"):
+        collated(failing) if place == "data" else collated(range(4), collate_fn=fail)

@@ -1,55 +1,29 @@
-"""Columns of Arrow tables and Hugging Face datasets, read in place."""
+"""Columns of Arrow tables, read in place."""
 
+import functools
+import hashlib
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ...batches.collate import blame, name_rows
-from ...batches.leaves import namer
+from ...batches.leaves import namer, stack
 from ...core.types import Array, Leaf, RaggedRows
-from ..base import Table
-from .numeric import NumericColumn, has_offsets, number_dtype
+from ..base import Table, sample_indices
+from . import schema
+from .numeric import NumericColumn
 from .pickling import by_reference
+from .schema import Shape
+from .values import list_parts, stored_bytes, to_rows
+
+# So many lists are looked at for the sizes that an empty one has below it.
+_MOST_SCANNED = 1 << 20
 
 
 def table_columns(table: Any, names: Sequence[str]) -> dict[str, Table]:
-    return {name: ArrowColumn.of(table.column(name)) for name in names}
-
-
-def dataset_columns(dataset: Any, choose: Callable[[list[str]], list[str]]) -> dict[str, Table]:
-    """The chosen columns of a Hugging Face dataset, among those that its format shows."""
-    shown = dataset.format["columns"]
-    if dataset.format["output_all_columns"]:
-        shown = dataset.column_names
-    # `select`, `shuffle` and `filter` leave the table as it is, and list the rows they keep.
-    selection = None if dataset._indices is None else ArrowColumn.of(dataset._indices.column(0))
-    features = dataset.features
-    columns: dict[str, Table] = {}
-    for name in choose([name for name in dataset.column_names if name in shown]):
-        chunks, shape = _unwrap(dataset.data.column(name))
-        if features._column_requires_decoding[name]:
-            decoder = type(features)({name: features[name]})
-            columns[name] = DecodedColumn(chunks, selection, decoder)
-        else:
-            columns[name] = ArrowColumn(chunks, shape, selection)
-    return columns
-
-
-def _unwrap(column: Any) -> tuple[list[pa.Array], tuple[int, ...] | None]:
-    """The chunks without their extension type, and the shape that it gives every row."""
-    chunks = [c for c in getattr(column, "chunks", [column]) if len(c)]
-    kind = column.type
-    if not isinstance(kind, pa.BaseExtensionType):
-        return chunks, None
-    order = list(getattr(kind, "permutation", None) or ())
-    if order != sorted(order):
-        raise ValueError(f"Tensors with permuted dimensions are not supported, got {kind}.")
-    shape = getattr(kind, "shape", None)
-    fixed = shape is not None and None not in shape
-    return [chunk.storage for chunk in chunks], tuple(shape or ()) if fixed else None
+    return {name: ArrowColumn.of(table.column(name), name) for name in names}
 
 
 class ArrowColumn(Table):
@@ -58,39 +32,130 @@ class ArrowColumn(Table):
     plain = True
 
     def __init__(
-        self, chunks: list[pa.Array], shape: tuple[int, ...] | None, selection: "ArrowColumn | None"
+        self,
+        chunks: list[pa.Array],
+        kind: pa.DataType,
+        shape: Shape,
+        name: str,
+        selection: "ArrowColumn | None",
+        key: str | None,
+        nan: bool = False,
     ) -> None:
-        self._chunks, self._shape, self._selection = chunks, shape, selection
+        self._chunks, self._kind, self._shape, self._name = chunks, kind, shape, name
+        self._selection, self._key, self._nan = selection, key, nan
         self._starts = np.cumsum([0, *map(len, chunks)])
         self._numeric = NumericColumn.of(chunks, shape)
+        self._advice = schema.advice(kind)
         self.size = selection.size if selection else int(self._starts[-1])
 
     @classmethod
-    def of(cls, column: Any) -> "ArrowColumn":
-        return ArrowColumn(*_unwrap(column), None)
+    def of(
+        cls,
+        column: pa.Array | pa.ChunkedArray,
+        name: str = "data",
+        selection: "ArrowColumn | None" = None,
+        key: str | None = None,
+    ) -> "ArrowColumn":
+        """`name` is for messages, and `key` is the `cache_key`."""
+        kind, shape = column.type, schema.shape_of(column.type)
+        schema.check_readable(kind, f"The column {name!r}")
+        chunks = [chunk for chunk in getattr(column, "chunks", [column]) if len(chunk)]
+        # So that a worker need not import the library that defines the type.
+        if isinstance(kind, pa.BaseExtensionType) and not schema.is_bool8(kind):
+            chunks, kind = [chunk.storage for chunk in chunks], kind.storage_type
+        return cls(chunks, kind, shape, name, selection, key)
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         # `_numeric` holds addresses, which mean nothing in a worker.
-        return type(self), (by_reference(self._chunks), self._shape, self._selection)
+        return type(self), (by_reference(self._chunks), *self._arguments(), self._nan)
+
+    def _arguments(self) -> tuple[pa.DataType, Shape, str, "ArrowColumn | None", str | None]:
+        return self._kind, self._shape, self._name, self._selection, self._key
+
+    def with_nans(self) -> "ArrowColumn":
+        """The same column, with NaN for each null float."""
+        return ArrowColumn(self._chunks, *self._arguments(), nan=True)
 
     def batch(self, indices: Array, name: str = "element") -> Any:
-        leaf = self._gather(indices)
-        return super().batch(indices, name) if leaf is None else leaf
+        if (leaf := self._gather(indices)) is not None:
+            return leaf
+        if self._fields:
+            return {key: f.batch(indices, f"{name}[{key!r}]") for key, f in self._fields.items()}
+        if self._advice:
+            raise TypeError(
+                f"{name} has the Arrow type {self._kind}, which no tensor can hold. "
+                f"{self._advice}, convert it in transform, or leave it out with columns."
+            )
+        return _collate(self.examples(indices), self._kind, self._usual_shape(), name, indices)
 
     def examples(self, indices: Array) -> list[Any]:
         leaf = self._gather(indices)
-        if leaf is None:
-            rows = _to_rows(self._take(indices))
-            if self._shape is None:
-                return rows
-            return [row.reshape(self._shape) if _is_array(row) else row for row in rows]
-        if not isinstance(leaf, RaggedRows):
+        if isinstance(leaf, RaggedRows):
+            runs = itertools.pairwise([0, *leaf.shapes.prod(axis=1).cumsum().tolist()])
+            rows = [leaf.values[start:stop] for start, stop in runs]
+            return list(map(np.ndarray.reshape, rows, leaf.shapes.tolist()))
+        if leaf is not None:
             return list(leaf)
-        runs = np.split(leaf.values, leaf.shapes.prod(axis=1).cumsum()[:-1])
-        return [run.reshape(shape) for run, shape in zip(runs, leaf.shapes.tolist(), strict=True)]
+        if fields := self._fields:
+            columns = [field.examples(indices) for field in fields.values()]
+            return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
+        parts = self.take(indices)
+        try:
+            return [row for part in parts for row in to_rows(part, self._usual_shape(), self._nan)]
+        except (OverflowError, ValueError) as error:
+            if not self._advice:
+                error.add_note(f"Raised in reading the column {self._name!r}.")
+                raise
+            raise ValueError(
+                f"The column {self._name!r} has the Arrow type {self._kind}, with a value that "
+                f"Python cannot hold ({error}). {self._advice}, or leave it out with columns."
+            ) from error
+
+    def column(self, key: Any) -> Table | None:
+        return self._fields.get(key)
+
+    def lengths(self, indices: Array) -> Array | None:
+        if len(self._shape) != 1 or not schema.is_list(self._kind):
+            return None
+        chunks, places = self._locate(indices)
+        if self._numeric:
+            starts, stops = self._numeric.bounds(chunks, places)
+            return stops - starts
+        order = chunks.argsort(kind="stable")
+        lengths = np.empty(len(indices), np.int64)
+        for rows in np.split(order, np.flatnonzero(np.diff(chunks[order])) + 1):
+            found = self._chunks[chunks[rows[0]]].value_lengths().take(places[rows])
+            if found.null_count:
+                return None
+            lengths[rows] = found.to_numpy()
+        return lengths
+
+    def spans(self, indices: Array, starts: Array, stops: Array) -> Array:
+        if self._numeric and len(self._shape) == 1:
+            return self._numeric.spans(*self._locate(indices), starts, stops)
+        # As a leaf, so that a null is refused by its row.
+        leaf = self.batch(indices, f"the column {self._name!r}")
+        ragged = isinstance(leaf, RaggedRows)
+        rows = np.split(leaf.values, leaf.shapes[:-1, 0].cumsum()) if ragged else leaf
+        parts = zip(rows, starts.tolist(), stops.tolist(), strict=True)
+        return np.concatenate([row[start:stop] for row, start, stop in parts])
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(str(self.size).encode())
+        for chunk, place in zip(*self._locate(sample_indices(self.size)), strict=True):
+            try:
+                digest.update(b"".join(stored_bytes(self._chunks[chunk].slice(place, 1))))
+            except (ValueError, IndexError):
+                digest.update(b"damaged")
+        return digest.hexdigest()[:32]
+
+    def cache_key(self) -> str | None:
+        return self._key
 
     def extremes(self) -> list[int]:
-        if self._shape is not None or not self._chunks or not _is_list(self._chunks[0].type):
+        if self._fields:
+            return [row for field in self._fields.values() for row in field.extremes()]
+        if None not in self._shape or not schema.is_list(self._kind):
             return []
         # The number that each row of the table has here, or -1.
         numbers = None
@@ -104,118 +169,112 @@ class ArrowColumn(Table):
             self._chunks, itertools.pairwise(self._starts), strict=True
         ):
             owners = np.arange(start, stop) if numbers is None else numbers[start:stop]
-            for depth in itertools.count():
-                lengths = chunk.value_lengths().fill_null(0).to_numpy()
+            for depth, lengths in enumerate(_lengths_by_depth(chunk)):
                 if (kept := np.flatnonzero(owners >= 0)).size:
                     ends = kept[[lengths[kept].argmin(), lengths[kept].argmax()]]
                     found.setdefault(depth, []).extend(
                         zip(lengths[ends], owners[ends], strict=True)
                     )
-                if not _is_list(chunk.type.value_type):
+                if None not in self._shape[depth + 1 :]:
                     break
-                chunk, owners = chunk.flatten(), owners.repeat(lengths)
+                owners = owners.repeat(lengths)
         return [int(pick(pairs)[1]) for pairs in found.values() for pick in (min, max)]
 
+    def take(self, indices: Array) -> list[pa.Array]:
+        """The rows, as few arrays. Not `ChunkedArray.take`, which joins all chunks first."""
+        chunks, places = self._locate(indices)
+        breaks = np.flatnonzero((np.diff(chunks) != 0) | (np.diff(places) != 1)) + 1
+        runs = [
+            self._chunks[chunks[start]].slice(places[start], stop - start)
+            for start, stop in itertools.pairwise([0, *breaks.tolist(), len(indices)])
+        ]
+        return [pa.concat_arrays(runs)] if len(runs) > 1 and self._joins else runs
+
+    @functools.cached_property
+    def _joins(self) -> bool:
+        """Joining encoded arrays merges whole dictionaries, and may overflow their indices."""
+        kinds = list(schema.walk(self._kind))
+        return not any(pa.types.is_dictionary(k) or pa.types.is_run_end_encoded(k) for k in kinds)
+
+    @functools.cached_property
+    def _fields(self) -> dict[str, "ArrowColumn"]:
+        """A struct without nulls is columns side by side, which may each be read the fast way."""
+        if not pa.types.is_struct(self._kind) or any(chunk.null_count for chunk in self._chunks):
+            return {}
+        fields = {}
+        for place, field in enumerate(self._kind):
+            column = pa.chunked_array([chunk.field(place) for chunk in self._chunks], field.type)
+            name, key = f"{self._name}.{field.name}", self._key and f"{self._key}/{place}"
+            fields[field.name] = ArrowColumn.of(column, name, self._selection, key)
+            fields[field.name]._nan = self._nan
+        return fields
+
+    def _usual_shape(self) -> Shape:
+        return self._scanned_shape if None in self._shape[1:] else self._shape
+
+    @functools.cached_property
+    def _scanned_shape(self) -> Shape:
+        """The type's shape, with the inner sizes that it leaves open but the lists agree on."""
+        seen: list[set[int]] = [set() for _ in self._shape]
+        scanned = 0
+        for chunk in self._chunks:
+            for depth, lengths in enumerate(_lengths_by_depth(chunk)):
+                if depth and lengths.size:
+                    seen[depth] |= {int(lengths.min()), int(lengths.max())}
+                    scanned += lengths.size
+                if None not in self._shape[depth + 1 :]:
+                    break
+            if scanned > _MOST_SCANNED:
+                break
+        pairs = zip(self._shape, seen, strict=True)
+        return tuple(
+            sizes.pop() if size is None and len(sizes) == 1 else size for size, sizes in pairs
+        )
+
     def _locate(self, indices: Array) -> tuple[Array, Array]:
-        if self._selection:
+        if self._selection and len(indices):
             indices = self._selection.batch(indices).astype(np.int64)
-        chunks = self._starts.searchsorted(indices, "right") - 1
+            if indices.min() < 0 or indices.max() >= self._starts[-1]:
+                raise ValueError("The dataset is damaged: its indices lie outside its table.")
+        chunks = self._starts[1:].searchsorted(indices, "right")
         return chunks, indices - self._starts[chunks]
 
     def _gather(self, indices: Array) -> Leaf | None:
-        return self._numeric.gather(*self._locate(indices)) if self._numeric else None
-
-    def _take(self, indices: Array) -> pa.Array:
-        """Not `ChunkedArray.take`, which joins all chunks first."""
-        chunks, places = self._locate(indices)
-        breaks = np.flatnonzero((np.diff(chunks) != 0) | (np.diff(places) != 1)) + 1
-        bounds = [0, *breaks.tolist(), len(indices)]
-        runs = [
-            self._chunks[chunks[start]].slice(places[start], stop - start)
-            for start, stop in itertools.pairwise(bounds)
-        ]
-        if pa.types.is_dictionary(runs[0].type):
-            runs = [run.dictionary_decode() for run in runs]
-        return pa.concat_arrays(runs)
+        if not self._numeric:
+            return None
+        return self._numeric.gather(*self._locate(indices), self._usual_shape)
 
 
-class DecodedColumn(Table):
-    """A Hugging Face column that its feature decodes, such as images."""
-
-    def __init__(
-        self, chunks: list[pa.Array], selection: ArrowColumn | None, features: Any
-    ) -> None:
-        self._stored = ArrowColumn(chunks, None, selection)
-        self._features = features
-        self.size = self._stored.size
-
-    def examples(self, indices: Array) -> list[Any]:
-        (name,) = self._features
-        try:
-            values = self._features.decode_column(self._stored._take(indices).to_pylist(), name)
-            return [_decoded(value) for value in values]
-        except Exception as error:
-            rows = name_rows(len(indices), namer(indices))
-            raise blame(error, f"the decoding of column {name!r}, on {rows}")  # noqa: B904
+def _lengths_by_depth(array: pa.Array) -> Iterator[Array]:
+    while schema.is_list(array.type):
+        yield array.value_lengths().fill_null(0).to_numpy()
+        array = array.flatten()
+    if pa.types.is_map(array.type):
+        yield np.diff(list_parts(array)[1])
 
 
-def _decoded(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _decoded(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_decoded(item) for item in value]
-    return np.array(value) if hasattr(value, "__array_interface__") else value
+def _collate(rows: list[Any], kind: pa.DataType, shape: Shape, name: str, indices: Array) -> Any:
+    """The default collation of values of a type that has no `advice`."""
+    dtype = schema.dtype_of(kind)
+    if dtype is not None:
+        if any(map(pa.types.is_map, schema.walk(kind))):
+            rows = [_pairs(row, dtype, shape) for row in rows]
+        return stack(rows, name, namer(indices))
+    if None in rows:
+        row = indices[rows.index(None)]
+        raise ValueError(f"In row {row}, {name} holds None. Fill or filter out missing values.")
+    batch = {}
+    for field in next(filter(pa.types.is_struct, schema.walk(kind))):
+        key, shape = field.name, schema.shape_of(field.type)
+        values = [row[key] for row in rows]
+        batch[key] = _collate(values, field.type, shape, f"{name}[{key!r}]", indices)
+    return batch
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return has_offsets(kind) or pa.types.is_fixed_size_list(kind)
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray)
-
-
-def _to_rows(array: pa.Array) -> list[Any]:
-    """Any small array's rows as NumPy values, strings and dicts of them. A null is None."""
-    rows = _to_items(array)
-    return rows if isinstance(rows, list) else list(rows)
-
-
-def _to_items(array: pa.Array) -> list[Any] | Array:
-    kind = array.type
-    if isinstance(kind, pa.BaseExtensionType):
-        return _to_items(array.storage)
-    if pa.types.is_dictionary(kind):
-        return _to_items(array.dictionary_decode())
-    if array.null_count:
-        # NumPy would get NaN for a null, and floats for the integers beside it.
-        valid = array.is_valid()
-        present = iter(_to_rows(array.filter(valid)))
-        return [next(present) if flag else None for flag in valid.to_pylist()]
-    if number_dtype(kind) is not None or pa.types.is_boolean(kind):
-        return array.to_numpy(zero_copy_only=False, writable=True)
-    if pa.types.is_struct(kind):
-        fields = zip(*map(_to_rows, array.flatten()), strict=True)
-        return [dict(zip((field.name for field in kind), row, strict=True)) for row in fields]
-    if not _is_list(kind):
-        return array.to_pylist()
-    items = _to_items(array.flatten())
-    bounds = [0, *itertools.accumulate(array.value_lengths().to_pylist())]
-    return [_nest(items[a:b], kind.value_type) for a, b in itertools.pairwise(bounds)]
-
-
-def _nest(items: list[Any] | Array, kind: pa.DataType) -> Any:
-    """One list's items as an array, where they make one."""
-    if not isinstance(items, list):
-        return items
-    if not items:
-        while _is_list(kind):
-            kind = kind.value_type
-        if pa.types.is_struct(kind) or pa.types.is_null(kind):
-            return items
-        return np.empty(0, bool if pa.types.is_boolean(kind) else number_dtype(kind) or object)
-    if all(isinstance(item, str | bytes) for item in items):
-        return np.fromiter(items, object, len(items))
-    if all(isinstance(item, np.ndarray | np.generic) for item in items):
-        return np.stack(items) if len({item.shape for item in items}) == 1 else items
-    return items
+def _pairs(value: Any, dtype: np.dtype[Any], shape: Shape) -> Any:
+    """User code gets a map as a list of pairs, which has no dtype or rank if it is empty."""
+    if not isinstance(value, list):
+        return value
+    if not value:
+        return np.empty((0, *(size or 0 for size in shape[1:])), dtype)
+    return value if len(shape) == 2 else [_pairs(item, dtype, shape[1:]) for item in value]

@@ -8,6 +8,7 @@ import numpy as np
 from ...batches.leaves import owned
 from ...core import buffers
 from ...core.types import Array
+from .values import DAMAGED
 
 # From here on a run's copy costs more than a turn of a Python loop, which saves a second copy.
 _LONG_RUN_BYTES = 4096
@@ -33,12 +34,14 @@ class Scattered:
 
     def items(self, parts: Array, places: Array) -> Array:
         """`[self.parts[p][i] for p, i in zip(parts, places)]`, not aligned for TensorFlow."""
-        self._check(parts, places, places + 1)
+        self.check(parts, places, places + 1)
         return self._gather(parts, places, 1)
 
     def rows(self, parts: Array, starts: Array, length: int) -> Array:
-        """The runs of `length` items from each start, as an owned array `[runs, length]`."""
-        self._check(parts, starts, starts + length)
+        """The runs of `length` items from each start, as an owned array `[runs, length]`.
+
+        The runs must lie within ranges that have passed `check`.
+        """
         if 0 < length * self.dtype.itemsize < _LONG_RUN_BYTES:
             return owned(self._gather(parts, starts, length).reshape(-1, length))
         rows = buffers.empty((len(parts), length), self.dtype)
@@ -48,14 +51,14 @@ class Scattered:
 
     def joined(self, parts: Array, starts: Array, stops: Array) -> Array:
         """Runs of any lengths, end to end."""
-        self._check(parts, starts, stops)
+        self.check(parts, starts, stops)
         runs = zip(parts.tolist(), starts.tolist(), stops.tolist(), strict=True)
         return np.concatenate([self.parts[part][start:stop] for part, start, stop in runs])
 
-    def _check(self, parts: Array, starts: Array, stops: Array) -> None:
+    def check(self, parts: Array, starts: Array, stops: Array) -> None:
         """Nothing else keeps a damaged file from making `_gather` read outside the buffers."""
         if ((starts < 0) | (stops < starts) | (stops > self._sizes[parts])).any():
-            raise ValueError("The Arrow data is damaged: a list's offsets lie outside its values.")
+            raise ValueError(DAMAGED)
 
     def _gather(self, parts: Array, starts: Array, length: int) -> Array:
         size = length * self.dtype.itemsize

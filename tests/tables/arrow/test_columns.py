@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dtensor_input import IndexedDataset, RandomSampler
-from tests.sources.indexed.helpers import bind, chunks, columns_of
+from dtensor_input.tables.opening import open_table
+from tests.sources.indexed.helpers import columns_of
 
 pa = pytest.importorskip("pyarrow")
 datasets = pytest.importorskip("datasets")
@@ -189,7 +190,7 @@ def test_user_code_gets_numpy_values_that_it_may_change(on_disk):
 
 def test_columns_of_the_format_and_of_the_argument(on_disk):
     def keys(dataset, **options):
-        return list(bind(IndexedDataset(dataset, **options), 1).element)
+        return list(columns_of(IndexedDataset(dataset, **options), padded=True)[0])
 
     assert keys(on_disk, columns=["text", "id"]) == ["text", "id"]
     assert keys(on_disk.with_format("numpy", ["id"])) == ["id"]
@@ -214,9 +215,8 @@ def test_with_transform_is_honoured(on_disk):
     dataset = on_disk.select([5, 1, 3]).with_transform(
         lambda batch: {"double": [2 * i for i in batch["id"]], "other": batch["text"]}
     )
-    source = bind(IndexedDataset(dataset, columns="double"), 4)
-    assert not source.repeatable
-    assert chunks(source.open(0))[0].leaves[0].tolist() == [10, 2, 6]
+    assert not open_table(dataset, None).plain
+    assert columns_of(IndexedDataset(dataset, columns="double"))[0] == {"double": [10, 2, 6]}
 
 
 def test_a_subclass_that_changes_rows_is_honoured():
@@ -235,6 +235,13 @@ def test_images_are_decoded():
     assert found == ({"image": pixels[[2, 0]].tolist()}, {"image": "uint8"})
 
 
+def test_one_bit_images_count_each_pixel_once():
+    image = pytest.importorskip("PIL.Image")
+    mask = image.fromarray(np.arange(64).reshape(8, 8) < 32)
+    (example,) = examples_of(datasets.Dataset.from_dict({"mask": [mask]}))[:1]
+    assert example["mask"].view(np.uint8).sum() == 32
+
+
 @pytest.mark.parametrize(
     "column",
     [
@@ -247,16 +254,16 @@ def test_images_are_decoded():
     ids=lambda column: str(column.type),
 )
 def test_a_null_names_its_column_and_row(column):
-    reader = bind(IndexedDataset(pa.table({"x": column})), 4).open(0)
-    assert reader.read().count == 4
+    table = pa.table({"x": column})
+    assert len(columns_of(IndexedDataset(table, sampler=range(5)))[0]["x"]) == 5
     with pytest.raises(ValueError, match=r"row 5, element\['x'\] holds None"):
-        reader.read()
+        columns_of(IndexedDataset(table))
 
 
 def test_a_row_of_uneven_lists_names_its_column_and_row():
     table = pa.table({"x": [[[1, 2], [3, 4]], [[1], [2, 3, 4]]]})
     with pytest.raises(ValueError, match=r"row 1, element\['x'\] is a list whose items differ"):
-        bind(IndexedDataset(table), 2)
+        columns_of(IndexedDataset(table), 2)
 
 
 def test_damaged_offsets_are_not_followed():
@@ -268,7 +275,7 @@ def test_damaged_offsets_are_not_followed():
     table = pa.table({"x": column})
     offsets[1] = 2**30
     with pytest.raises(ValueError, match="damaged"):
-        bind(IndexedDataset(table), 1)
+        columns_of(IndexedDataset(table), 1)
 
 
 def test_empty_tables_and_splits_are_refused(on_disk):
@@ -282,17 +289,16 @@ def test_empty_tables_and_splits_are_refused(on_disk):
 
 def test_the_table_is_not_copied(on_disk):
     before = pa.total_allocated_bytes()
-    dataset = IndexedDataset(on_disk, columns="image", shuffle=True)
-    source = bind(dataset, 8)
-    assert source.repeatable and len(chunks(source.open(0))) == 4
+    table = open_table(on_disk, ["image"])
+    assert table.plain and len(columns_of(IndexedDataset(table, shuffle=True))[0]["image"]) == 30
     assert pa.total_allocated_bytes() <= before
     if os.path.exists("/proc/self/maps"):
-        assert len(pickle.dumps(dataset._fetcher)) < 40 * 40 * 3
+        assert len(pickle.dumps(table)) < 40 * 40 * 3
 
 
 def test_slices_of_a_table_in_memory_are_pickled_once():
     table = pa.Table.from_batches(pa.table({"x": np.arange(50_000)}).to_batches(1000))
-    assert len(pickle.dumps(IndexedDataset(table)._fetcher)) < 1.1 * table.nbytes
+    assert len(pickle.dumps(open_table(table, None))) < 1.1 * table.nbytes
 
 
 def test_workers_read_the_same_without_heavy_imports(on_disk):
