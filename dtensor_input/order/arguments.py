@@ -6,6 +6,7 @@ from ..core.errors import check_bool
 from ..core.types import Json
 from ..sharding.assignment import Assignment
 from .computed import Order, check_sized
+from .grouped import GroupedOrder
 from .permutation import check_seed
 from .samplers import BatchSampler, is_ours
 from .schedule import ComputedSchedule, SampledSchedule, Schedule
@@ -26,7 +27,8 @@ class Ordering:
             self._order = Order(size, size, shuffle)
         elif is_ours(sampler):
             self._order = sampler._order()
-            if self._order.size > size:
+            whole = isinstance(self._order, GroupedOrder)
+            if self._order.size > size or (whole and self._order.size < size):
                 raise ValueError(
                     f"The sampler draws from {self._order.size} rows, but the data has {size}. "
                     "Make it from the same data."
@@ -56,6 +58,8 @@ class Ordering:
         return seed, seed if self._sampler._seed_is_local and shared else self._sampler.seed
 
     def schedule(self, assignment: Assignment) -> Schedule:
+        if isinstance(self._order, GroupedOrder):
+            self._order.warn_unless_batches_of(assignment.global_batch_size)
         if isinstance(self._order, Order):
             return ComputedSchedule(self._order, self.repeat, assignment)
         return SampledSchedule(self._order, self.length, self.repeat, assignment)
@@ -68,6 +72,11 @@ class Ordering:
         order = self._order
         if not isinstance(order, Order):
             return f"{self.length} from a sampler"
+        if isinstance(order, GroupedOrder):
+            return (
+                f"grouped by the lengths {order.lengths_digest}, in windows of {order.window} "
+                f"batches of {order.batch_size}"
+            )
         text = "drawn" if order.replacement else "shuffled" if order.shuffle else "sequential"
         if (order.size, order.length) != (self.size, self.size):
             text += f", {order.length} of {order.size}"

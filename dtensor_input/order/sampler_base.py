@@ -5,6 +5,7 @@ first index, not at `iter()`: torchdata's loader makes iterators that it never r
 """
 
 import abc
+import secrets
 from collections.abc import Iterator
 from typing import Any, Protocol, TypeAlias
 
@@ -13,6 +14,7 @@ import numpy as np
 from ..core.errors import check_int
 from ..core.types import Array, Json
 from .computed import ANY_COUNT, BLOCK, Order, check_state
+from .permutation import check_seed
 from .user_sampler import Passes, passes_over, saved_mark
 
 State: TypeAlias = dict[str, Any]
@@ -117,6 +119,11 @@ class IndexSampler(Sampler):
 
     @abc.abstractmethod
     def _order(self) -> Order: ...
+
+    def _choose_seed(self, seed: int | None) -> None:
+        # 53 bits pass through any JSON tool unrounded.
+        self.seed = secrets.randbits(53) if seed is None else check_seed(seed)
+        self._seed_is_local = seed is None
 
     def __len__(self) -> int:
         return self._order().length

@@ -1,12 +1,12 @@
 """Samplers that take torchdata's arguments, and resume in constant time."""
 
 import numbers
-import secrets
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, TypeGuard
 
 from ..core.errors import check_bool, check_int
 from .computed import Order, check_sized
+from .grouped import GroupedOrder
 from .permutation import check_seed
 from .sampler_base import ForeignSampler, IndexSampler, Sampler, SamplerIterator, State
 
@@ -42,9 +42,7 @@ class RandomSampler(IndexSampler):
         self.data_source = data_source
         self.replacement = check_bool("replacement", replacement)
         self._num_samples = None if num_samples is None else _positive("num_samples", num_samples)
-        # 53 bits pass through any JSON tool unrounded.
-        self.seed = secrets.randbits(53) if seed is None else check_seed(seed)
-        self._seed_is_local = seed is None
+        self._choose_seed(seed)
         self._order()
 
     @property
@@ -96,6 +94,26 @@ class DistributedSampler(IndexSampler):
         return Order(size, length, self.shuffle, num_replicas=self.num_replicas, rank=self.rank)
 
 
+class LengthGroupedSampler(IndexSampler):
+    """Yields each index once, in batches whose rows have like `lengths` and need little padding.
+
+    It shuffles, sorts each run of `window` batches by length, and shuffles those batches. A short
+    batch stays last. `batch_size` is the global one. `seed=None` draws a seed, which the state
+    records.
+    """
+
+    def __init__(
+        self, lengths: Any, batch_size: int, window: int = 50, seed: int | None = None
+    ) -> None:
+        super().__init__()
+        self._grouped = GroupedOrder.of(lengths, batch_size, window)
+        self.batch_size, self.window = self._grouped.batch_size, self._grouped.window
+        self._choose_seed(seed)
+
+    def _order(self) -> Order:
+        return self._grouped
+
+
 class BatchSampler:
     """Yields lists of `batch_size` indices from `sampler`, and keeps its epoch and state.
 
@@ -129,7 +147,8 @@ class BatchSampler:
 
 def is_ours(sampler: Any) -> TypeGuard[IndexSampler]:
     """Whether the order can be computed. A subclass may have changed it."""
-    return type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+    ours = SequentialSampler, RandomSampler, DistributedSampler, LengthGroupedSampler
+    return type(sampler) in ours
 
 
 def _parts(total: int, size: int, drop_last: bool) -> int:

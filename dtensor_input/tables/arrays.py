@@ -1,6 +1,9 @@
 """An array or memory map as a table."""
 
+from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from ..batches.collate import adopt, detach
 from ..batches.leaves import is_numeric, namer, owned
@@ -24,6 +27,13 @@ class ArrayTable(Table):
     def batch(self, indices: Array, name: str = "element") -> Any:
         rows = self._take(indices)
         return rows if is_numeric(rows.dtype) else adopt(rows, name, namer(indices))
+
+    def peek(self, indices: Array) -> Iterator[Any]:
+        return map(self._array.__getitem__, indices.tolist())
+
+    def lengths(self, indices: Array) -> Array | None:
+        array = self._array
+        return np.full(len(indices), array.shape[1]) if array.ndim == 2 and self.plain else None
 
     def _take(self, indices: Array) -> Array:
         array = self._array

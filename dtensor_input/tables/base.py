@@ -46,6 +46,10 @@ class Table(abc.ABC):
         """The default collation of the rows."""
         return transpose(self.examples(indices), name, namer(indices))
 
+    def peek(self, indices: Array) -> Iterator[Any]:
+        """The rows, perhaps not copied: each may only be read, and only until the next is taken."""
+        return iter(self.examples(indices))
+
     def extremes(self) -> list[int]:
         """Rows that hold the shortest and longest lists, where that is known without reading."""
         return []
@@ -76,8 +80,8 @@ class Table(abc.ABC):
 
     def spans(self, indices: Array, starts: Array, stops: Array) -> Array:
         """For rows that are 1-D arrays: `row[start:stop]` of each, end to end."""
-        parts = zip(self.examples(indices), starts.tolist(), stops.tolist(), strict=True)
-        return np.concatenate([row[start:stop] for row, start, stop in parts])
+        parts = zip(self.peek(indices), starts.tolist(), stops.tolist(), strict=True)
+        return np.concatenate([np.array(row[start:stop]) for row, start, stop in parts])
 
     def __len__(self) -> int:
         return self.size

@@ -1,6 +1,6 @@
 """Any object with `__len__` and `__getitem__` as a table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,11 @@ class ObjectTable(Table):
         else:
             return [self._own(self._item(index), index) for index in indices.tolist()]
         return [self._own(*pair) for pair in zip(examples, indices.tolist(), strict=True)]
+
+    def peek(self, indices: Array) -> Iterator[Any]:
+        if self._columns is not None or hasattr(type(self._data), "__getitems__"):
+            return super().peek(indices)
+        return map(self._item, indices.tolist())
 
     def _item(self, index: int) -> Any:
         try:

@@ -1,0 +1,1 @@
+"""Documents of unequal length, packed into rows of one length."""

@@ -1,0 +1,254 @@
+"""pack: its arguments, and the table that lays pieces of documents out in rows."""
+
+import hashlib
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...batches.leaves import holds
+from ...core import buffers
+from ...core.errors import check_choice, check_int
+from ...core.types import Array
+from ...order.permutation import check_seed
+from ..base import Place, Table, sample_indices
+from ..opening import column_list
+from .documents import Documents, open_documents
+from .fit import FitPlan
+from .plan import Pieces, Plan, runs
+from .split import SplitPlan
+
+_ADDED = ("segment_ids", "positions")
+
+
+def pack(
+    data: Any,
+    length: int,
+    *,
+    method: str = "split",
+    columns: Any = None,
+    eos: Any = None,
+    overlap: int = 0,
+    padding_values: Any = None,
+    overlong: str = "error",
+    seed: int | None = None,
+    dtype: Any = "int32",
+) -> "PackedTable":
+    """A table of rows of `length` tokens, which are the same in every epoch.
+
+    A row has the data's columns, `segment_ids` (1, 2, ... for its pieces of documents) and
+    `positions` (from 0 in each piece). Both are 0 on padding. Empty documents are left out.
+
+    Args:
+        data: Indexable data whose rows are 1-D arrays, which become the column "tokens", or dicts
+            of arrays of one length. Without an index of the lengths, it is read through once.
+        length: The tokens in a row.
+        method: "split" lays documents end to end and cuts them every `length - overlap` tokens.
+            "fit" keeps them whole, and places them by best fit, longest first.
+        columns: A name, a list, or a dict from new name to old. By default all.
+        eos: Appended to each document. With several columns, a dict with a value for each.
+        overlap: For "split", the tokens that a row shares with the next.
+        padding_values: 0 by default. With several columns, a dict with a value for each.
+        overlong: For "fit", what becomes of a document that, with its `eos`, exceeds `length`:
+            "error", "split" into pieces, or "truncate".
+        seed: Shuffles the documents first. Under "fit" that only breaks ties.
+        dtype: For integer columns. None keeps theirs.
+    """
+    length, overlap = check_int("length", length, 1), check_int("overlap", overlap, 0)
+    check_choice("method", method, ("split", "fit"))
+    check_choice("overlong", overlong, ("error", "split", "truncate"))
+    if length >= 2**31:
+        raise ValueError(f"length must be below 2**31, got {length}.")
+    if overlap >= length:
+        raise ValueError(f"overlap must be below length={length}, got {overlap}.")
+    if method == "fit" and overlap:
+        raise ValueError("overlap is for method='split': method='fit' keeps documents whole.")
+    if method == "split" and overlong == "truncate":
+        raise ValueError("overlong='truncate' is for method='fit': method='split' loses nothing.")
+    seed = None if seed is None else check_seed(seed)
+    integers = _integer_dtype(dtype)
+    renamed = _renamed(columns)
+
+    documents = open_documents(data, renamed and list(dict.fromkeys(renamed.values())))
+    renamed = renamed or {column: column for column in documents.columns}
+    for name in set(renamed) & set(_ADDED):
+        raise ValueError(f"pack adds a column {name!r}. Rename yours, or leave it out of columns.")
+    if padding_values is None and len(renamed) == 1:
+        padding_values = 0
+    paddings = _for_each("padding_values", padding_values, list(renamed))
+    ends = {} if eos is None else _for_each("eos", eos, list(renamed))
+
+    plan: Plan
+    if method == "split":
+        plan = SplitPlan(documents, length, bool(ends), seed, overlap)
+    else:
+        plan = FitPlan(documents, length, bool(ends), seed, overlong)
+    if not plan.rows:
+        raise ValueError(f"There is nothing to pack: all {documents.size} documents are empty.")
+    dtypes = documents.dtypes(int(plan.pieces(np.zeros(1, np.int64)).documents[0]))
+    chosen = []
+    for name, old in renamed.items():
+        source = documents.columns.index(old)
+        kind = dtypes[source].newbyteorder("=")
+        kind = integers if integers is not None and kind.kind in "iu" else kind
+        end = _scalar("eos", ends[name], name, kind) if ends else None
+        padding = _scalar("padding_values", paddings[name], name, kind)
+        chosen.append(_Column(name, source, kind, padding, end))
+    recipe = f"{method} {length} {overlap} {bool(ends)} {seed}"
+    return PackedTable(documents, plan, length, chosen, recipe)
+
+
+class _Column(NamedTuple):
+    name: Any
+    source: int  # among the documents' columns
+    dtype: np.dtype[Any]
+    padding: Any
+    eos: Any
+
+
+class PackedTable(Table):
+    """What `pack` returns. `fill` is the fraction of its places that hold a token."""
+
+    # At the same position of another packing, a run would repeat some tokens and skip others.
+    stored = True
+
+    def __init__(
+        self, documents: Documents, plan: Plan, length: int, columns: list[_Column], recipe: str
+    ) -> None:
+        self._documents, self._plan, self._columns, self._recipe = documents, plan, columns, recipe
+        self.length, self.size, self.plain = length, plan.rows, documents.table.plain
+        self.fill = plan.tokens / (plan.rows * length)
+        self.all_columns = [*(column.name for column in columns), *_ADDED]
+
+    def __repr__(self) -> str:
+        return (
+            f"<{self.size} rows of {self.length} tokens, {self.fill:.2%} full, packed from "
+            f"{self._documents.size} documents>"
+        )
+
+    def examples(self, indices: Array) -> list[Any]:
+        batch = self.batch(indices)
+        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+    def batch(self, indices: Array, name: str = "element") -> dict[Any, Array]:
+        pieces = self._plan.pieces(indices)
+        return _lay_out(pieces, self._read(pieces), self._columns, self.length)
+
+    def places(self, indices: Array) -> list[Place]:
+        counts, documents, *_ = self._plan.pieces(indices)
+        return self._documents.table.places(documents[counts.cumsum() - counts])
+
+    def fingerprint(self) -> str:
+        documents = self._documents
+        lengths = documents.lengths(sample_indices(documents.size, 256)).tolist()
+        facts = self._recipe, self.size, self._plan.tokens, lengths, documents.table.fingerprint()
+        return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
+
+    def _read(self, pieces: Pieces) -> list[Array]:
+        """Each column's values in the pieces, end to end and without any eos."""
+        _, documents, starts, sizes, last = pieces
+        if self._columns[0].eos is not None:
+            sizes = sizes - last
+            if not sizes.all():
+                documents, starts, sizes = (each[sizes > 0] for each in (documents, starts, sizes))
+            if not len(sizes):
+                return [np.empty(0, column.dtype) for column in self._columns]
+        found = self._documents.read(documents, starts, starts + sizes)
+        values = [found[column.source] for column in self._columns]
+        for column, array in zip(self._columns, values, strict=True):
+            if array.dtype != column.dtype and not holds(column.dtype, array):
+                at = next(i for i, v in enumerate(array) if not holds(column.dtype, np.array([v])))
+                where = self._documents.name(documents[sizes.cumsum().searchsorted(at, "right")])
+                raise ValueError(
+                    f"The column {column.name!r} has dtype {column.dtype}, which cannot hold the "
+                    f"value {array[at]} of {where}. Give pack another dtype."
+                )
+        return values
+
+
+def _lay_out(
+    pieces: Pieces, values: list[Array], columns: list[_Column], length: int
+) -> dict[Any, Array]:
+    counts, _, _, sizes, last = pieces
+    shape = len(counts), length
+    ends = sizes.cumsum()
+    # Each piece's start in the flat batch, and its width up to the next: padding goes with it.
+    widths, real = sizes, None
+    if ends[-1] < len(counts) * length:
+        finals = counts.cumsum() - 1
+        filled = np.add.reduceat(sizes, finals + 1 - counts)
+        widths = sizes.copy()
+        widths[finals] += length - filled
+        ends = widths.cumsum()
+        real = np.arange(length, dtype=np.int32) < filled.astype(np.int32)[:, None]
+    starts = ends - widths
+
+    segments, positions = buffers.empty(shape, np.int32), buffers.empty(shape, np.int32)
+    segments[...] = (
+        runs(np.ones_like(counts), counts).astype(np.int32).repeat(widths).reshape(shape)
+    )
+    origins = (starts % length).astype(np.int32).repeat(widths).reshape(shape)
+    np.subtract(np.arange(length, dtype=np.int32), origins, out=positions)
+    padding = None if real is None else ~real
+    if padding is not None:
+        segments[padding] = positions[padding] = 0
+
+    closes = None
+    if columns[0].eos is not None:
+        closes = (starts + sizes - 1)[last]
+        real = np.ones(shape, bool) if real is None else real
+        real.put(closes, False)
+    batch = {}
+    for column, array in zip(columns, values, strict=True):
+        rows = batch[column.name] = buffers.empty(shape, column.dtype)
+        if real is None:
+            rows[...] = array.reshape(shape)
+        else:
+            rows[real] = array
+        if padding is not None:
+            rows[padding] = column.padding
+        if closes is not None:
+            rows.put(closes, column.eos)
+    return {**batch, "segment_ids": segments, "positions": positions}
+
+
+def _renamed(columns: Any) -> dict[Any, Any] | None:
+    """From each new name to the old."""
+    if columns is not None and not isinstance(columns, Mapping):
+        columns = {name: name for name in column_list("columns", columns) or ()}
+    if columns is not None and not columns:
+        raise ValueError("columns is empty. Name at least one, or leave it out for all.")
+    return columns and dict(columns)
+
+
+def _integer_dtype(dtype: Any) -> np.dtype[Any] | None:
+    if dtype is None:
+        return None
+    try:
+        parsed = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
+    except (TypeError, ValueError):
+        parsed = np.dtype(object)
+    if parsed.kind not in "iu":
+        raise ValueError(f"dtype must be an integer dtype or None, got {dtype!r}.")
+    return parsed.newbyteorder("=")
+
+
+def _for_each(argument: str, value: Any, names: list[Any]) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping) and len(names) == 1:
+        return {names[0]: value}
+    if not isinstance(value, Mapping) or set(value) != set(names):
+        raise ValueError(
+            f"{argument} must be a dict with a value for each of the columns {names}, got "
+            f"{value!r}. To pack fewer, choose them with columns=."
+        )
+    return value
+
+
+def _scalar(argument: str, value: Any, name: Any, dtype: np.dtype[Any]) -> Any:
+    if not isinstance(value, numbers.Real | np.bool_):
+        raise TypeError(f"{argument} for the column {name!r} must be a number, got {value!r}.")
+    array = np.array([value])
+    if not (holds(dtype, array) or (dtype.kind == "b" and value in (0, 1))):
+        raise ValueError(f"{argument} is {value} for the column {name!r}, whose dtype is {dtype}.")
+    return array.astype(dtype)[0]

@@ -1,0 +1,120 @@
+"""select: some rows of any indexable data."""
+
+import functools
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..batches.leaves import to_numpy
+from ..core.types import Array
+from .base import Place, Table
+from .opening import open_table
+
+
+def select(data: Any, rows: Any) -> Table:
+    """A table of some rows of `data`, for splits and filters. It reads none of them.
+
+    Args:
+        data: Whatever an `IndexedDataset` takes.
+        rows: A slice, which takes no memory; indices, in any order and with any repeats; or a bool
+            for each row. Negative numbers count from the end.
+    """
+    table = open_table(data, None)
+    return Selection(table, _parse(rows, table.size))
+
+
+class Selection(Table):
+    """The `rows` of a table. They may be none."""
+
+    def __init__(self, table: Table, rows: range | Array) -> None:
+        self._table, self._rows = table, rows
+        self.size, self.plain, self.stored = len(rows), table.plain, table.stored
+        self.cache_dir, self.all_columns = table.cache_dir, table.all_columns
+
+    def examples(self, indices: Array) -> list[Any]:
+        return self._table.examples(self._below(indices))
+
+    def batch(self, indices: Array, name: str = "element") -> Any:
+        return self._table.batch(self._below(indices), name)
+
+    def peek(self, indices: Array) -> Iterator[Any]:
+        return self._table.peek(self._below(indices))
+
+    def extremes(self) -> list[int]:
+        # Only those that were kept: the others may have been left out for being odd.
+        rows, found = self._rows, self._table.extremes()
+        if isinstance(rows, range):
+            return [rows.index(row) for row in found if row in rows]
+        return [int(at) for row in found for at in np.flatnonzero(rows == row)[:1]]
+
+    def places(self, indices: Array) -> list[Place]:
+        return self._table.places(self._below(indices))
+
+    def fingerprint(self) -> str:
+        text = f"rows {self._digest} of {self._table.fingerprint()}"
+        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+    def cache_key(self) -> str | None:
+        key = self._table.cache_key()
+        return key and f"rows {self._digest} of {key}"
+
+    def column(self, key: Any) -> Table | None:
+        column = self._table.column(key)
+        return column and Selection(column, self._rows)
+
+    def lengths(self, indices: Array) -> Array | None:
+        return self._table.lengths(self._below(indices))
+
+    def spans(self, indices: Array, starts: Array, stops: Array) -> Array:
+        return self._table.spans(self._below(indices), starts, stops)
+
+    def _below(self, indices: Array) -> Array:
+        rows = self._rows
+        return rows.start + indices * rows.step if isinstance(rows, range) else rows[indices]
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        rows = self._rows
+        if isinstance(rows, range):
+            return repr(rows)
+        return hashlib.blake2b(rows.astype("<i8", copy=False).data, digest_size=16).hexdigest()
+
+
+def _parse(rows: Any, size: int) -> range | Array:
+    """Evenly spaced rows become a range, so that one selection has one form."""
+    if isinstance(rows, slice):
+        try:
+            return _tidy(range(size)[rows])
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"rows is {rows}, but a slice takes integers, and a step other than 0."
+            ) from None
+    if isinstance(rows, range) and all(0 <= end < size for end in (*rows[:1], *rows[-1:])):
+        return _tidy(rows)
+    array = to_numpy(rows)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+        raise TypeError(
+            f"rows must be a slice, a 1-D array of indices or a bool mask, got {rows!r:.60}."
+        )
+    if array.dtype.kind == "b":
+        if len(array) != size:
+            raise ValueError(f"rows is a mask of {len(array)} bools, but the data has {size} rows.")
+        array = np.flatnonzero(array)
+    if not array.size:
+        return range(0)
+    for end in (int(array.min()), int(array.max())):
+        if not -size <= end < size:
+            raise ValueError(f"rows holds the index {end}, but the data has {size} rows.")
+    array = array.astype(np.int64)
+    array[array < 0] += size
+    first, step = int(array[0]), int(array[1] - array[0]) if len(array) > 1 else 1
+    if step and (np.diff(array) == step).all():
+        return _tidy(range(first, first + step * len(array), step))
+    return array
+
+
+def _tidy(rows: range) -> range:
+    step = rows.step if len(rows) > 1 else 1
+    return range(rows[0], rows[-1] + step, step) if rows else range(0)
