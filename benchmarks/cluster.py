@@ -15,7 +15,7 @@ import tensorflow as tf
 
 import dtensor_input
 from dtensor_input import DTensorDataset, TFDataServiceConfig, to_numpy
-from dtensor_input.cluster.mailbox import job_mailbox
+from dtensor_input.cluster import peers
 
 from .harness import Result, interleave, report
 from .workloads import JPEG, TOKENS, dtensor, per_batch
@@ -98,9 +98,9 @@ def client(folder: Path) -> None:
     dataset = DTensorDataset(
         rows, mesh=job.mesh, global_batch_size=job.num_clients, batch_dim="batch"
     )
-    before = job_mailbox().messages_sent
+    before = peers.transport().messages_sent
     steps = sum(1 for _ in dataset)
-    found["messages"] = (job_mailbox().messages_sent - before) / steps
+    found["messages"] = (peers.transport().messages_sent - before) / steps
     if job.num_clients == 2:
         found["times"] = _step_times(job)
     (folder / f"{job.client_id}.json").write_text(json.dumps(found))

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .cluster.conversation import Conversation
+from .cluster import peers
 from .core.types import Json
 from .pipeline.epochs import Epochs
 
@@ -26,22 +26,12 @@ class Checkpointed(tf.train.experimental.PythonState):
         """For `tf.train.Checkpoint`: a JSON list of the row groups' states."""
         epochs = self._epochs
         placement, own = epochs.plan.placement, json.dumps(self.state_dict())
-        if epochs.source.elastic or len(placement.grid.clients) == 1:
+        readers = sorted(group.clients[0] for group in placement.groups)
+        if epochs.source.elastic or len(readers) == 1 or placement.client not in readers:
             return f"[{own}]"
         # TensorFlow keeps the first client's bytes alone, so each group's reader sends it its part.
-        root, *others = [client for client in placement.grid.clients if _reads(placement, client)]
-        talk = Conversation(
-            "save", placement.client, placement.grid.clients, epochs.plan.options.timeout
-        )
-        parts = [own]
-        try:
-            if placement.client == root:
-                parts += [talk.receive(peer).decode() for peer in others]
-            elif placement.client in others:
-                talk.send(root, own.encode())
-        finally:
-            talk.leave()
-        return f"[{','.join(parts)}]"
+        with peers.exchange("save", readers, epochs.plan.options.timeout) as exchange:
+            return f"[{b','.join(exchange.gather(own.encode())).decode()}]"
 
     def deserialize(self, string_value: str | bytes) -> None:
         try:
@@ -60,7 +50,3 @@ class Checkpointed(tf.train.experimental.PythonState):
             "An asynchronous checkpoint would record a later position than the model's. "
             "Save without CheckpointOptions(enable_async=True)."
         )
-
-
-def _reads(placement: Any, client: int) -> bool:
-    return placement.groups[placement.group_of[client]].clients[0] == client

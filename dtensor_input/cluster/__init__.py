@@ -1,1 +1,1 @@
-"""Several clients: configuration, agreement and the tf.data service."""
+"""Several clients: joining a job, and the messages between them."""

@@ -7,8 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from .. import _tf
-from ..cluster import wire
-from ..cluster.conversation import Conversation
+from ..cluster import peers, wire
 from ..core.errors import InputError
 from ..core.types import Array
 from ..sharding.grid import window
@@ -49,7 +48,7 @@ def _gather(tensor: Any) -> Array | None:
     for place, owner in zip(places, grid.owners.tolist(), strict=True):
         holders.setdefault(place, set()).add(owner)
     if any(len(owners) < len(grid.clients) for owners in holders.values()):
-        _exchange(slices, holders, Conversation("gather", client, grid.clients, _TIMEOUT))
+        _exchange(slices, holders, client, grid.clients)
     shape = next(iter(slices.values())).shape
     whole = np.empty(np.multiply(shape, counts).astype(int), dtype)
     for place, part in slices.items():
@@ -60,30 +59,25 @@ def _gather(tensor: Any) -> Array | None:
 def _exchange(
     slices: dict[tuple[int, ...], Array],
     holders: dict[tuple[int, ...], set[int]],
-    talk: Conversation,
+    client: int,
+    clients: tuple[int, ...],
 ) -> None:
-    """The first holder of each slice sends it to the clients that lack it."""
+    """The first holder of each slice contributes it, unless every client has it."""
     sample = next(iter(slices.values()))
-    head = json.dumps([sample.dtype.name, sample.shape]).encode() + b"\n"
-
-    def owed(sender: int, receiver: int) -> list[tuple[int, ...]]:
-        return [
-            p for p, owners in holders.items() if min(owners) == sender and receiver not in owners
-        ]
-
-    try:
-        for peer in talk.clients:
-            if places := owed(talk.client, peer):
-                talk.send(peer, head + wire.dump(slices[place] for place in places))
-        for peer in talk.clients:
-            if places := owed(peer, talk.client):
-                theirs, _, body = talk.receive(peer).partition(b"\n")
-                if theirs + b"\n" != head:
-                    raise InputError(
-                        f"In to_numpy, client {peer} has slices of {theirs.decode()} and client "
-                        f"{talk.client} of {head.decode().strip()}. All must call it alike."
-                    )
-                parser = wire.Parser(body)
-                slices.update({place: parser.array(sample.shape, sample.dtype) for place in places})
-    finally:
-        talk.leave()
+    head = json.dumps([sample.dtype.name, sample.shape]).encode()
+    owed: dict[int, list[tuple[int, ...]]] = {peer: [] for peer in clients}
+    for place, owners in holders.items():
+        if len(owners) < len(clients):
+            owed[min(owners)].append(place)
+    with peers.exchange("gather", clients, _TIMEOUT) as exchange:
+        parts = exchange.all_gather(head + b"\n" + wire.dump(slices[p] for p in owed[client]))
+    for peer, part in zip(clients, parts, strict=True):
+        theirs, _, body = part.partition(b"\n")
+        if theirs != head:
+            raise InputError(
+                f"In to_numpy, client {peer} has slices of {theirs.decode()} and client "
+                f"{client} of {head.decode()}. All must call it alike."
+            )
+        if peer != client:
+            parser = wire.Parser(body)
+            slices.update({place: parser.array(sample.shape, sample.dtype) for place in owed[peer]})

@@ -44,21 +44,24 @@ def read_grid(mesh: Any, timeout: float) -> Grid:
         return Grid(tuple(dims), tuple(dims.values()), owners)
     # A mesh lists only its local devices, so each client tells the others which those are. The
     # usual equal runs need no waiting; the clients compare their grids before the first batch.
-    places = sorted(local_devices(mesh).tolist())
+    client, places = dtensor.client_id(), sorted(local_devices(mesh).tolist())
     key = f"devices/{zlib.crc32(f'{mesh.name} {dims}'.encode()):x}"
     grid = Grid.in_blocks(dims, clients)
-    told = store.publish(f"{key}/{dtensor.client_id()}", json.dumps(places))
-    if grid.devices_of(dtensor.client_id()).tolist() == places:
+    told = json.loads(store.publish(f"{key}/{places[0]}", json.dumps([client, places])))
+    if len(places) * clients == mesh.size and grid.devices_of(client).tolist() == places:
         return grid
-    if json.loads(told) != places:
+    if told != [client, places]:
         raise ValueError(
-            f"Two meshes of shape {grid} give this client different devices. "
+            f"Two meshes of shape {grid} give their devices to different clients. "
             "Give each its own mesh_name, or list its global_devices."
         )
-    for client in range(clients):
-        what = f"client {client} to make a dataset on the mesh {grid}"
-        grid.owners[json.loads(store.fetch(f"{key}/{client}", timeout, what))] = client
-    return Grid(grid.names, grid.sizes, grid.owners)
+    owners = np.full(mesh.size, -1)
+    for place in range(mesh.size):
+        if owners[place] < 0:
+            what = f"the client of device {place} to make a dataset on the mesh {grid}"
+            owner, theirs = json.loads(store.fetch(f"{key}/{place}", timeout, what))
+            owners[theirs] = owner
+    return Grid(grid.names, grid.sizes, owners)
 
 
 def read_spec(layout: Any) -> Spec:

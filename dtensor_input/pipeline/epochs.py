@@ -1,16 +1,12 @@
 """What a dataset and its iterators share: the source, the plan, the epochs and saved state."""
 
 import functools
-import hashlib
-import itertools
-import secrets
 import weakref
 import zlib
 from typing import Any
 
 from ..batches import padding
-from ..cluster import store
-from ..cluster.mailbox import job_mailbox
+from ..cluster import peers
 from ..config.service import TFDataServiceConfig
 from ..core.errors import InputError
 from ..core.types import Json
@@ -23,8 +19,6 @@ from ..sources.tfdata.source import TfDataSource
 from ..state import format as state_format
 from ..state.format import Saved
 from .run import Pipeline
-
-_shared_datasets = itertools.count()
 
 
 class Epochs:
@@ -169,14 +163,6 @@ def _part(placement: Placement) -> dict[str, Json]:
     }
 
 
-def _shared_seed(placement: Placement) -> int:
-    if len(placement.grid.clients) == 1:
-        return secrets.randbits(63)
-    job_mailbox()
-    text = f"{store.job_secret('seed')}/{next(_shared_datasets)}"
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
-
-
 def _make_source(dataset: Any, placement: Placement, service: TFDataServiceConfig | None) -> Source:
     options = placement.options
     assignment = Assignment(
@@ -187,7 +173,7 @@ def _make_source(dataset: Any, placement: Placement, service: TFDataServiceConfi
         num_clients=len(placement.grid.clients),
         reads=placement.role.reads,
         keeps_partial=options.pads_last_batch,
-        shared_seed=_shared_seed(placement),
+        shared_seed=peers.shared_seed(placement.grid.clients, options.timeout),
         timeout=options.timeout,
         check_data=options.check_data,
         padded=lambda element: [

@@ -31,7 +31,7 @@ class Prefetcher:
             target=self._run, args=(begin,), name="dtensor-input-prefetch", daemon=True
         )
         _running.add(self)
-        # Exit handlers run last to first, and this one must come before the mailbox's.
+        # Exit handlers run last to first, and this one must come before the transport's.
         atexit.unregister(_stop_all)
         atexit.register(_stop_all)
         self._thread.start()

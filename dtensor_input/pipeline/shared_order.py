@@ -25,7 +25,6 @@ class SharedOrder:
 
     def __init__(self, plan: Plan, facts: OrderFacts, agreement: Agreement) -> None:
         self._plan, self._facts, self._agreement = plan, facts, agreement
-        self._first, *self._others = plan.placement.groups
         self._ended = False
 
     @functools.cached_property
@@ -44,10 +43,11 @@ class SharedOrder:
         sends, compares = self._way
         if reader is None or self._ended:
             return None
-        first = self._plan.placement.client == self._first.clients[0]
+        first = self._plan.placement.client == self._plan.placement.groups[0].clients[0]
         chunk = reader.read() if first or compares else Chunk(0, None)
         if sends and first:
-            self._send(chunk.whole if chunk else None)
+            part = functools.partial(self._part, chunk.whole if chunk else None)
+            self._agreement.scatter("readers", part)
         elif sends:
             chunk = self._receive(chunk, compares)
         if chunk and not compares:
@@ -55,14 +55,14 @@ class SharedOrder:
         self._ended = chunk is None
         return chunk
 
-    def _send(self, whole: list[Any] | None) -> None:
-        for group in self._others:
-            leaves = rows_of(whole, group.rows) if whole else []
-            shapes = [np.array(leaf.shape, _SIZE) for leaf in leaves]
-            self._agreement.send(group.clients[0], wire.dump([*shapes, *map(np.asarray, leaves)]))
+    def _part(self, whole: list[Any] | None, reader: int) -> bytes:
+        placement = self._plan.placement
+        leaves = rows_of(whole, placement.groups[placement.group_of[reader]].rows) if whole else []
+        shapes = [np.array(leaf.shape, _SIZE) for leaf in leaves]
+        return wire.dump([*shapes, *map(np.asarray, leaves)])
 
     def _receive(self, own: Chunk | None, compares: bool) -> Chunk | None:
-        message = self._agreement.receive(self._first.clients[0])
+        message = self._agreement.scatter("readers")
         if not message or own is None:
             # If only one of the two has ended, the agreement says so.
             return own if compares else None

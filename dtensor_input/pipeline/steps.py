@@ -96,13 +96,17 @@ def _pad(stages: Stages, chunk: Chunk | None, count: int, shapes: Shapes) -> lis
 def _cut(stages: Stages, cuts: list[Cut], outputs: list[Any], shapes: Shapes) -> list[list[Array]]:
     """This client's pieces of each output. The group's reader sends the others theirs."""
     role, agreement = stages.role, stages.agreement
-    for follower in role.followers:
+
+    def slices_for(follower: int) -> bytes:
         theirs = enumerate(stages.slicer.cuts(follower, shapes))
         sent = [(outputs[index], cut) for index, cut in theirs if index not in role.own_leaves]
-        agreement.send(follower, wire.dump(rows[at] for rows, cut in sent for at in cut.windows))
+        return wire.dump(rows[at] for rows, cut in sent for at in cut.windows)
+
     if role.reads:
+        if role.followers:
+            agreement.scatter("group", slices_for)
         return [cut.pieces(rows) for cut, rows in zip(cuts, outputs, strict=True)]
-    message = wire.Parser(agreement.receive(role.reader))
+    message = wire.Parser(agreement.scatter("group"))
     return [
         [message.array(cut.shape, leaf.dtype) for _ in cut.windows]
         if rows is None

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from dtensor_input import IndexedDataset, InputError
-from dtensor_input.cluster.mailbox import job_mailbox
+from dtensor_input.cluster import peers
 from tests.cluster.checks import (
     Dataset,
     assert_decoded_once,
@@ -41,11 +41,11 @@ def case_each_row_is_decoded_once(client):
 def case_a_step_takes_two_messages_for_each_other_client(client):
     dataset, before = (
         by_batch(Dataset.range(400), client.mesh(batch=4), 4),
-        job_mailbox().messages_sent,
+        peers.transport().messages_sent,
     )
     assert len(list(dataset)) == 100
     # With the handshake and the end, there are 102 rounds. A slow delivery is tried again.
-    assert 102 * 6 <= sum(client.gather(job_mailbox().messages_sent - before)) < 102 * 7
+    assert 102 * 6 <= sum(client.gather(peers.transport().messages_sent - before)) < 102 * 7
 
 
 def case_an_error_reaches_clients_that_never_talk_to_the_failing_one(client):

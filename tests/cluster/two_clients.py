@@ -19,7 +19,7 @@ from dtensor_input import (
     StreamDataset,
     to_numpy,
 )
-from dtensor_input.cluster import mailbox
+from dtensor_input.cluster import store, transport
 from tests.cluster.checks import (
     Dataset,
     assert_decoded_once,
@@ -68,7 +68,7 @@ def case_devices_dealt_out_in_turn(client):
 def case_a_split_replica_gets_exact_bytes(client):
     mesh = client.mesh(model=2, batch=1)
     awkward = np.array([-0.0, 1e-45, np.nan, 1.0], np.float32)
-    large = np.arange(4 * (mailbox.PIECE_BYTES // 32 + 9), dtype=np.uint64).reshape(4, -1) << 20
+    large = np.arange(4 * (transport.PIECE_BYTES // 32 + 9), dtype=np.uint64).reshape(4, -1) << 20
     source = Dataset.from_tensor_slices((awkward, large, [b"", b"\0", b"a", b"b\0"]))
     (batch,) = by_batch(source, mesh, 4)
     floats, integers, strings = (dtensor.unpack(leaf)[0].numpy() for leaf in batch)
@@ -473,8 +473,8 @@ def case_save_for_another_number_of_clients(client):
 
 
 def case_our_port_is_private(client):
-    address = mailbox.job_mailbox().address
+    address = store.peek(f"address/{client.id}")
     assert address.startswith("127.0.0.1:")
     with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError) as refusal:
-        channel.unary_unary("/dtensor_input.Mailbox/Put")(b'["x", 0, 0]\n', timeout=10)
+        channel.unary_unary("/dtensor_input.Transport/Put")(b"x 0 0\n", timeout=10)
     assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED

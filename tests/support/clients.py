@@ -1,4 +1,4 @@
-"""Real clients that run many cases in one launch: `python -m tests.support.clients MODULE FOLDER`.
+"""Real clients that run many cases in one launch.
 
 A case is a function named `case_...` that takes a `Client`, and runs on all clients at once.
 """
@@ -16,8 +16,11 @@ import traceback
 import warnings
 from pathlib import Path
 
+import pytest
+
 from tests.support.commands import free_ports
-from tests.support.oracle import ROOT, dtensor, wait_until
+from tests.support.forked import Process
+from tests.support.oracle import dtensor, wait_until
 
 
 class Client:
@@ -54,36 +57,24 @@ def case_names(module):
 def clients(count, arguments, folder, **environment):
     """Starts clients as a user without the launcher would, and kills what is left of them."""
     jobs = ",".join(f"127.0.0.1:{port}" for port in free_ports(count))
-    processes = []
-    try:
-        for client in range(count):
-            env = {**os.environ, **environment, "DTENSOR_JOBS": jobs}
-            with open(folder / f"client-{client}.log", "w") as log:
-                processes.append(
-                    subprocess.Popen(
-                        [sys.executable, *map(str, arguments)],
-                        cwd=ROOT,
-                        env={**env, "DTENSOR_CLIENT_ID": str(client)},
-                        stdout=log,
-                        stderr=subprocess.STDOUT,
-                    )
-                )
-        yield processes
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait(30)
+    with contextlib.ExitStack() as stack:
+
+        def start(client):
+            own = {**environment, "DTENSOR_JOBS": jobs, "DTENSOR_CLIENT_ID": str(client)}
+            return Process(arguments, folder / f"client-{client}.log", own, family=client % 2)
+
+        yield [stack.enter_context(start(client)) for client in range(count)]
 
 
-def run_group(module, count, folder, **environment):
-    """Runs all cases of `module`, and returns a function that asserts that one of them passed."""
+def run_group(module, count, folder, names=None, **environment):
+    """Runs the cases of `module`, and returns a function that asserts that one of them passed."""
     arguments = ["-m", "tests.support.clients", module.__name__, folder]
     deadline = time.monotonic() + 280
-    with clients(count, arguments, folder, **environment) as processes:
+    with clients(count, arguments + (names or case_names(module)), folder, **environment) as group:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            for process in processes:
+            for process in group:
                 process.wait(deadline - time.monotonic())
-        statuses = [process.poll() for process in processes]
+        statuses = [process.poll() for process in group]
 
     def check(name):
         for client in range(count):
@@ -96,12 +87,30 @@ def run_group(module, count, folder, **environment):
     return check
 
 
-def main(module_name, folder):
+def on_clients(module_name, count, **environment):
+    """A test for each case of a module: `test_on_two = on_clients(__name__, 2)`, at its end.
+
+    The cases that pytest has selected run together, when the first is due.
+    """
+    module, checks = sys.modules[module_name], []
+
+    @pytest.mark.parametrize("name", case_names(module))
+    def test(name, request, tmp_path):
+        if not checks:
+            items = [i for i in request.session.items if getattr(i, "function", None) is test]
+            names = [item.callspec.params["name"] for item in items]
+            checks.append(run_group(module, count, tmp_path, names, **environment))
+        checks[0](name)
+
+    return test
+
+
+def main(module_name, folder, names):
     dtensor.initialize_accelerator_system("CPU", num_logical_cpu_devices=4)
     module = importlib.import_module(module_name)
     warnings.simplefilter("error")
     meeting = Client(folder / "meeting")
-    for name in case_names(module):
+    for name in names:
         start, failure = time.monotonic(), ""
         try:
             getattr(module, name)(Client(folder / name))
@@ -113,4 +122,4 @@ def main(module_name, folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])
