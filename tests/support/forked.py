@@ -25,7 +25,7 @@ _lock = threading.Lock()
 class Process:
     """Like `subprocess.Popen`. `arguments` are those of `python`: a script, -m or -c.
 
-    Programs of another `family`, 0 or 1, have other string hashes and addresses, as on another host.
+    Programs of another `family`, 0 or 1, have other string hashes and memory addresses.
     """
 
     def __init__(self, arguments, log, environment=None, cwd=ROOT, family=0):
