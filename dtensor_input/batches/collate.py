@@ -129,13 +129,7 @@ def transpose(rows: Sequence[Any], name: str, name_row: RowNamer) -> Any:
     first = rows[0]
     if not isinstance(first, Mapping | tuple):
         return stack(rows, name, name_row)
-    outline = _outline(first)
-    for place, row in enumerate(rows):
-        if _outline(row) != outline:
-            raise ValueError(
-                f"{name} is {_describe(row)} in {name_row(place)} but {_describe(first)} in "
-                f"{name_row(0)}. Give every example the same structure."
-            )
+    check_alike(rows, name, name_row)
     if isinstance(first, Mapping):
         return {
             key: transpose([row[key] for row in rows], f"{name}[{key!r}]", name_row)
@@ -143,6 +137,17 @@ def transpose(rows: Sequence[Any], name: str, name_row: RowNamer) -> Any:
         }
     columns = enumerate(zip(*rows, strict=True))
     return like(first, [transpose(column, f"{name}[{i}]", name_row) for i, column in columns])
+
+
+def check_alike(rows: Sequence[Any], name: str, name_row: RowNamer) -> None:
+    """Refuses rows that differ in the top level of their structure."""
+    outline = _outline(rows[0])
+    for place, row in enumerate(rows):
+        if _outline(row) != outline:
+            raise ValueError(
+                f"{name} is {_describe(row)} in {name_row(place)} but {_describe(rows[0])} in "
+                f"{name_row(0)}. Give every example the same structure."
+            )
 
 
 def _outline(value: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core import buffers, tree
 from ..core.types import Array, Leaf, RaggedRows
+from .partial import Partial
 
 
 def longest(leaf: Leaf) -> tuple[int, ...]:
@@ -19,7 +20,7 @@ def longest(leaf: Leaf) -> tuple[int, ...]:
 
 
 def pad_leaf(
-    leaf: Leaf | None,
+    leaf: Leaf | Partial | None,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
     fill: Any,
@@ -32,6 +33,12 @@ def pad_leaf(
     """
     if leaf is not None and not isinstance(leaf, RaggedRows) and leaf.shape == shape:
         return leaf
+    # Wrapped, because NumPy would strip a bytes object's trailing zeros on the way in.
+    fill = np.array(fill, dtype)
+    if leaf is None:
+        return np.broadcast_to(fill, shape)
+    if isinstance(leaf, Partial):
+        return leaf.filled(shape[0], fill)
 
     def window(sizes: Sequence[int]) -> tuple[slice, ...]:
         if not left:
@@ -39,15 +46,14 @@ def pad_leaf(
         return tuple(slice(full - n, full) for n, full in zip(sizes, shape[1:], strict=True))
 
     padded = buffers.empty(shape, dtype)
-    # Wrapped, because NumPy would strip a bytes object's trailing zeros on the way in.
-    padded[...] = np.array(fill, dtype)
+    padded[...] = fill
     if isinstance(leaf, RaggedRows):
         rows = range(len(leaf.shapes)) if places is None else places.tolist()
         start, ends = 0, leaf.shapes.prod(axis=1).cumsum().tolist()
         for row, sizes, end in zip(rows, leaf.shapes.tolist(), ends, strict=True):
             padded[(row, *window(sizes))] = leaf.values[start:end].reshape(sizes)
             start = end
-    elif leaf is not None:
+    else:
         padded[(slice(len(leaf)) if places is None else places, *window(leaf.shape[1:]))] = leaf
     return padded
 

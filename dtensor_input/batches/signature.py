@@ -1,7 +1,7 @@
 """What every batch of a Python source must look like, declared or learnt from the first."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -98,28 +98,40 @@ class Signature:
         return cls(element, assignment.padded(element), _DECLARED)
 
     @classmethod
-    def inferred(cls, batch: Any, padded: Callable[[Any], list[bool]]) -> Self:
-        """From a first batch, which must still pass `check`."""
+    def inferred(
+        cls,
+        batch: Any,
+        padded: Callable[[Any], list[bool]],
+        varying: Mapping[str, Collection[int]] | None = None,
+    ) -> Self:
+        """From a first batch, which must still pass `check`.
+
+        Rows of a padded leaf may vary in their first dimension, and in the `varying` ones.
+        """
         specs = [first_row_spec(leaf) for leaf in tree.flatten(batch)]
         flags = padded(tree.unflatten(batch, specs)) if specs else []
-        specs = [
-            LeafSpec(spec.dtype, (None, *spec.shape[1:])) if flag and spec.shape else spec
-            for spec, flag in zip(specs, flags, strict=True)
-        ]
+        for number, name in enumerate(tree.names(batch)):
+            free = {0, *(varying or {}).get(name, ())} if flags[number] else set()
+            sizes = enumerate(specs[number].shape)
+            shape = tuple(None if axis in free else size for axis, size in sizes)
+            specs[number] = LeafSpec(specs[number].dtype, shape)
         return cls(tree.unflatten(batch, specs), flags, _INFERRED)
 
     def check(self, batch: Any, count: int, name_row: RowNamer) -> list[Leaf]:
-        """The leaves of a batch of `count` examples, or an error."""
+        """The leaves of a batch of `count` examples, or an error. None is a leaf not read here."""
         names = tree.names(batch)
         if names != self._names:
             raise ValueError(
                 f"The batch that starts with {name_row(0)} has the leaves {names}, but "
                 f"{self._wording.origin} has {self._names}. Give every batch the same structure."
             )
-        leaves = []
+        leaves: list[Any] = []
         for found, name, spec, padded in zip(
             tree.flatten(batch), names, self._specs, self._padded, strict=True
         ):
+            if found is None:
+                leaves.append(None)
+                continue
             leaf = found.leaf if isinstance(found, Untyped) else found
             _check_count(leaf, count if self._counted else None, name, name_row)
             leaf = self._typed(leaf, isinstance(found, Untyped), spec, name, name_row)

@@ -1,4 +1,4 @@
-"""An IndexedSource's epochs as a tf.data pipeline.
+"""An TableSource's epochs as a tf.data pipeline.
 
 Not `from_generator`: that costs more for each batch, and on its first use TensorFlow retunes the
 whole process's malloc, which slows every large allocation afterwards.
@@ -15,8 +15,7 @@ import tensorflow as tf
 from ..batches.leaves import values_of
 from ..core.errors import InputError
 from ..core.types import Array, Json
-from ..sources.indexed.source import IndexedReader, IndexedSource
-from ..state.format import Saved
+from ..sources.indexed.source import TableReader, TableSource
 
 _WORKER_TIMEOUT = 300.0
 # tf.data does not tell when an iterator is dropped, and an open reader holds batches.
@@ -34,12 +33,12 @@ class _Place(NamedTuple):
 class _Passes:
     """The readers of unfinished passes. One that is not read for a while is closed until it is."""
 
-    def __init__(self, source: IndexedSource, batch_size: int, steps: int, batched: bool) -> None:
+    def __init__(self, source: TableSource, batch_size: int, steps: int, batched: bool) -> None:
         self._source, self._size, self._steps, self._batched = source, batch_size, steps, batched
         self.next_epoch = 0
         self.reorders = source.reorders
         self._lock = threading.Lock()
-        self._idle: dict[_Place, IndexedReader] = {}  # the least recently read first
+        self._idle: dict[_Place, TableReader] = {}  # the least recently read first
         self._marks: dict[_Place, Json] = {}  # a user's sampler, in a pass that was closed
 
     def begin(self) -> tuple[np.uint64, np.int64]:
@@ -65,7 +64,7 @@ class _Passes:
             self._keep(place._replace(step=place.step + 1), reader)
         return [array if self._batched else array[0, ...] for array in map(values_of, chunk.leaves)]
 
-    def _keep(self, place: _Place, reader: IndexedReader) -> None:
+    def _keep(self, place: _Place, reader: TableReader) -> None:
         if place.step < self._steps:
             self._idle[place] = reader
         if len(self._idle) > _MOST_OPEN:
@@ -76,11 +75,11 @@ class _Passes:
             with contextlib.suppress(KeyError, TypeError, ValueError):
                 self._marks[oldest] = reader.state()["sampler"]
 
-    def _reopen(self, place: _Place) -> IndexedReader:
+    def _reopen(self, place: _Place) -> TableReader:
         mark = self._marks.pop(place, None)
-        state = {"seed": place.seed, "order_seed": place.seed, "sampler": mark}
+        seeds, rows = (place.seed, place.seed), place.step * self._size
         try:
-            reader = self._source.open(place.epoch, Saved(0, place.step * self._size, state))
+            reader = self._source.open_at(seeds, place.epoch, rows, mark)
         except ValueError as error:
             raise InputError(
                 f"to_tf_dataset cannot take its sampler up again at step {place.step} of epoch "
@@ -91,7 +90,7 @@ class _Passes:
 
 
 def as_tf_dataset(
-    source: IndexedSource, specs: list[tf.TensorSpec], batch_size: int | None, steps: int
+    source: TableSource, specs: list[tf.TensorSpec], batch_size: int | None, steps: int
 ) -> tf.data.Dataset:
     """Tuples of the source's leaves, for `steps` steps of a new epoch in each pass."""
     passes = _Passes(source, batch_size or 1, steps, batch_size is not None)

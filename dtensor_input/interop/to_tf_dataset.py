@@ -16,7 +16,7 @@ from ..core.types import LeafSpec
 from ..order.arguments import Ordering
 from ..sharding.assignment import Assignment
 from ..sources.indexed.fetch import Request
-from ..sources.indexed.source import IndexedSource
+from ..sources.indexed.single import IndexedSource
 from ..tables.opening import column_list, open_table
 from .hf_columns import LABEL_NAMES, SelectingFetcher
 from .tf_passes import as_tf_dataset
@@ -85,6 +85,7 @@ def to_tf_dataset(
         num_clients=1,
         reads=True,
         keeps_partial=not drop_remainder,
+        masks=False,
         shared_seed=secrets.randbits(63),
         padded=lambda element: [False] * len(tree.flatten(element)),
     )
@@ -115,7 +116,7 @@ def _probe(fetcher: SelectingFetcher, count: int, counted: bool) -> Signature:
     size = fetcher.rows.size
     spaced = (step * (size - 1) // max(min(count, size) - 1, 1) for step in range(min(count, size)))
     probes = [np.array([row]) for row in dict.fromkeys([*spaced, *fetcher.rows.extremes()])]
-    batches = [fetcher(Request(row, row, 0, 0)) for row in probes]
+    batches = [fetcher(Request(row, row, (0,), 0)) for row in probes]
     columns = zip(*map(tree.flatten, batches), strict=False)
     element = tree.unflatten(batches[0], map(_common_spec, columns))
     signature = Signature(element, [False] * len(tree.flatten(element)), _PROBED, counted)

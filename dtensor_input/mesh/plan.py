@@ -13,7 +13,7 @@ from ..core import tree
 from ..core.errors import ShapeError
 from ..core.types import LeafSpec
 from ..sharding.assignment import Role
-from ..sharding.grid import Grid, Spec, nearest_multiples
+from ..sharding.grid import Grid, Spec, nearest_multiples, window
 from ..sharding.rows import RowGroup, row_groups
 from . import meshes
 from .options import Options
@@ -58,6 +58,25 @@ class Placement:
     @property
     def group(self) -> RowGroup:
         return self.groups[self.group_of[self.client]]
+
+    def windows(self, name: str, row_shape: tuple[Any, ...]) -> list[tuple[slice, ...]] | None:
+        """This client's slices of a leaf, in its group's rows, if clients divide each row."""
+        layouts = dict(zip(tree.names(self.layouts), tree.flatten(self.layouts), strict=True))
+        spec = meshes.read_spec(layouts[name]) if layouts.get(name) else ()
+        grid, shape = self.grid, (self.options.global_batch_size, *row_shape)
+        if len(spec) != len(shape) or not all(row_shape):
+            return None
+        counts = grid.shard_counts(spec)
+        grows = self.options.padding_values is not None and self.options.pad_to_multiple_of > 1
+        if grows or any(size % count for size, count in zip(shape, counts, strict=True)):
+            return None
+        offsets = grid.offsets(spec, shape, np.arange(len(grid.owners)))
+        held = np.unique(np.column_stack([grid.owners, offsets[:, 1:]]), axis=0)
+        if len(held) == len(grid.clients) * math.prod(counts[1:]):
+            return None
+        own = np.unique(offsets[self.devices], axis=0)
+        own[:, 0] = np.searchsorted(self.group.rows, own[:, 0])
+        return [window(start, grid.slice_shape(spec, shape)) for start in own.tolist()]
 
 
 class Plan:

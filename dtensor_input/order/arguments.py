@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from ..core.errors import check_bool
 from ..core.types import Json
 from ..sharding.assignment import Assignment
@@ -9,7 +11,7 @@ from .computed import Order, check_sized
 from .grouped import GroupedOrder
 from .permutation import check_seed
 from .samplers import BatchSampler, is_ours
-from .schedule import ComputedSchedule, SampledSchedule, Schedule
+from .schedule import OrderSchedule, Pick, SampledSchedule, Schedule
 from .user_sampler import Passes, passes_over
 
 
@@ -45,8 +47,14 @@ class Ordering:
             raise ValueError("The sampler is empty: its length is 0.")
 
     @property
-    def computed(self) -> bool:
-        return isinstance(self._order, Order)
+    def given_seeds(self) -> tuple[int | None, int | None]:
+        """The seeds that the user chose: the dataset's, and a sampler's own."""
+        chosen = is_ours(self._sampler) and not self._sampler._seed_is_local
+        return self._seed, self._sampler.seed if chosen and self._shuffles else None
+
+    @property
+    def _shuffles(self) -> bool:
+        return getattr(self._order, "shuffle", True)
 
     def seeds(self, assignment: Assignment) -> tuple[int, int]:
         """The seeds for `transform` and for the order."""
@@ -57,12 +65,25 @@ class Ordering:
         shared = self._seed is not None or assignment.num_clients > 1
         return seed, seed if self._sampler._seed_is_local and shared else self._sampler.seed
 
-    def schedule(self, assignment: Assignment) -> Schedule:
-        if isinstance(self._order, GroupedOrder):
-            self._order.warn_unless_batches_of(assignment.global_batch_size)
-        if isinstance(self._order, Order):
-            return ComputedSchedule(self._order, self.repeat, assignment)
-        return SampledSchedule(self._order, self.length, self.repeat, assignment)
+    def schedule(
+        self, assignment: Assignment, seeds: tuple[int, int], epoch: int, position: int, mark: Json
+    ) -> Schedule:
+        """A pass from `position`. A user's sampler starts anew unless there is a `mark`."""
+        order, start = self._order, (self.repeat, assignment, seeds, epoch, position)
+        if isinstance(order, Passes):
+            return SampledSchedule(order, *start, mark)
+        return OrderSchedule(order, *start)
+
+    def first(self, assignment: Assignment, seed: int) -> Pick:
+        """Rows to learn the element from: the group's first ones or, if it has none, any."""
+        rows = np.asarray(assignment.rows, np.int64)
+        rows = rows[rows < self.length] if rows[0] < self.length else np.zeros(1, np.int64)
+        if isinstance(self._order, Passes):
+            return Pick(self._order.prepare(0).peek(int(rows[-1]) + 1)[rows], rows)
+        return Pick(self._order.indices(rows, seed, 0), rows)
+
+    def mark_at_start(self, epoch: int) -> Any:
+        return self._order.mark_at_start(epoch) if isinstance(self._order, Passes) else None
 
     def facts(self) -> dict[str, Json]:
         return {"rows": self.size, "order": self.describe(), "repeat": self.repeat}

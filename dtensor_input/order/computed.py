@@ -25,7 +25,9 @@ class Order:
     def __post_init__(self) -> None:
         if max(self.size, self.length) > permutation.MAX_LENGTH:
             raise ValueError(
-                f"An epoch can have at most 2**62 rows, got {max(self.size, self.length)}."
+                f"An epoch can have at most 2**62 rows, got {max(self.size, self.length)}. Endless "
+                "data, such as Grain's after repeat or mix, has its own order: leave shuffle and "
+                "sampler out, or pass a slice of it, data[:n]."
             )
 
     def indices(self, positions: Array, seed: int, epoch: int) -> Array:

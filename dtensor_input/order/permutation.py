@@ -6,6 +6,7 @@ integer arithmetic, which no version of NumPy can alter.
 
 import hashlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,14 +41,22 @@ def shuffled(positions: Array, length: int, seed: int, epoch: int) -> Array:
         ranks = _mix(_mix(np.arange(length, dtype=np.uint64) + salts) ^ keys[1])
         return np.argsort(ranks, axis=1, kind="stable")[which, places].astype(np.int64)
 
-    # The network permutes a rectangle just larger than `length`; what falls outside goes again.
-    salts = _mix(laps + keys[_ROUNDS])
-    indices = _feistel(places, length, keys, salts)
-    outside = np.flatnonzero(indices >= np.uint64(length))
-    while outside.size:
-        indices[outside] = _feistel(indices[outside], length, keys, salts[outside])
-        outside = outside[indices[outside] >= np.uint64(length)]
-    return indices.astype(np.int64)
+    return _walk(places, np.uint64(length), _rectangle(length), keys[:, None], laps)
+
+
+def shuffled_each(places: Array, orders: Sequence[tuple[int, int, int]], which: Array) -> Array:
+    """`shuffled` of each place under `orders[which]`, a length, a seed and an epoch, at once."""
+    indices = np.empty(len(places), np.int64)
+    lengths = np.array([order[0] for order in orders], np.uint64)
+    for number in np.flatnonzero(lengths <= _SORT_UP_TO).tolist():
+        indices[which == number] = shuffled(places[which == number], *orders[number])
+    if (long := np.flatnonzero(lengths[which] > _SORT_UP_TO)).size:
+        which = which[long]
+        keys = np.array([_keys("shuffle", *order[1:])[: _ROUNDS + 1] for order in orders])
+        sides = np.array([_rectangle(order[0])[:, 0] for order in orders])
+        places, laps = places[long].astype(np.uint64), np.zeros(len(long), np.uint64)
+        indices[long] = _walk(places, lengths[which], sides.T[:, which], keys.T[:, which], laps)
+    return indices
 
 
 def drawn(positions: Array, length: int, seed: int, epoch: int) -> Array:
@@ -70,14 +79,47 @@ def row_rng(seed: int, epoch: int, position: int) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(np.random.SeedSequence(entropy)))
 
 
+def row_seeds(seed: int, epoch: int, laps: Array, positions: Array) -> Array:
+    """The seeds that `tf_transform` gets, as int64 `[rows, 2]`, in the epochs `epoch + laps`."""
+    keys = _keys("seeds", seed, 0)
+    epochs = laps.astype(np.uint64)[:, None] + np.uint64(epoch)
+    words = _mix(_mix(positions.astype(np.uint64)[:, None] + keys[:2]) ^ _mix(epochs + keys[2:4]))
+    return (words >> np.uint64(1)).astype(np.int64)
+
+
+def another(length: int, seed: int, epoch: int, position: int, attempt: int) -> int:
+    """A position below `length` to try in place of this one: another, if there is one."""
+    text = f"another {seed} {epoch} {position} {attempt}".encode()
+    word = int.from_bytes(hashlib.blake2b(text, digest_size=16).digest(), "little")
+    return (position + 1 + word % max(length - 1, 1)) % length
+
+
 def _keys(purpose: str, seed: int, epoch: int) -> Array:
     halves = (hashlib.blake2b(f"{purpose} {seed} {epoch} {half}".encode()) for half in (0, 1))
     return np.frombuffer(b"".join(half.digest() for half in halves), "<u8")
 
 
-def _feistel(values: Array, length: int, keys: Array, salts: Array) -> Array:
+def _rectangle(length: int) -> Array:
+    """The height and width of a rectangle just larger than `length`."""
     side = math.isqrt(length - 1) + 1
-    height, width = np.uint64(side), np.uint64(-(-length // side))
+    return np.array([[side], [-(-length // side)]], np.uint64)
+
+
+def _walk(places: Array, lengths: Any, sides: Array, keys: Array, laps: Array) -> Array:
+    """Permutes the rectangle, and again what falls outside the length.
+
+    `sides` and `keys` have one column for all places, or one for each.
+    """
+    salts = _mix(laps + keys[_ROUNDS])
+    indices = _feistel(places, sides, keys, salts)
+    while (outside := np.flatnonzero(indices >= lengths)).size:
+        own = outside if keys.shape[1] > 1 else slice(None)
+        indices[outside] = _feistel(indices[outside], sides[:, own], keys[:, own], salts[outside])
+    return indices.astype(np.int64)
+
+
+def _feistel(values: Array, sides: Array, keys: Array, salts: Array) -> Array:
+    height, width = sides
     row, column = np.divmod(values, width)
     for step in range(0, _ROUNDS, 2):
         row = (row + (_mix((column + keys[step]) ^ salts) >> np.uint64(1))) % height

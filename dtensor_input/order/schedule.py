@@ -1,4 +1,4 @@
-"""The schedule of an IndexedDataset: which rows a row group reads at each step."""
+"""The schedule of one pass over indexed data: which rows a row group reads at each step."""
 
 import abc
 import dataclasses
@@ -9,120 +9,175 @@ from typing import Any
 
 import numpy as np
 
-from ..batches.collate import name_rows
-from ..batches.leaves import namer
 from ..core.types import Array, Json
 from ..sharding.assignment import Assignment
+from . import permutation
 from .computed import BLOCK, Order
 from .user_sampler import Pass, Passes
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Pick:
-    """A row group's real rows of one step."""
+    """Some rows, as a rule a row group's real rows of one step."""
 
     indices: Array
-    positions: Array  # in the epoch's order, and with `repeat` beyond its length
-    digest: str | None = None  # of the whole mesh's indices, where clients could differ
-    mark: Any = None  # a user's sampler, after this step
+    # In the order of each row's source. Those past its length are in later laps.
+    positions: Array
+    sources: Array | None = None  # in a mix
+    sampled: "Sampled | None" = None
 
-    def __str__(self) -> str:
-        return name_rows(len(self.indices), namer(self.indices))
+    def __getitem__(self, places: Any) -> "Pick":
+        sources = None if self.sources is None else self.sources[places]
+        return Pick(self.indices[places], self.positions[places], sources, self.sampled)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampled:
+    """What a user's sampler gave for one step."""
+
+    batch: Array  # the whole mesh's indices
+    epoch: Array | None  # the whole epoch's, where they are held
+    mark: Any  # the sampler, after this step
+
+    @property
+    def digest(self) -> str:
+        return hashlib.blake2b(self.batch.astype("<i8").tobytes(), digest_size=8).hexdigest()
 
 
 class Schedule(abc.ABC):
-    """Step `t` from position `start` covers positions `[start + tB, start + (t + 1)B)`."""
+    """Step `t` from `position` covers the positions from `position + tB` to the next step's."""
 
-    def __init__(self, length: int, repeat: bool, assignment: Assignment) -> None:
-        self.length, self.repeat = length, repeat
-        self._size = assignment.global_batch_size
+    # The position after the last step that reached the training loop, and a sampler's mark there.
+    position: int
+    mark: Any = None
+    # Each source's seed for transforms, and the epoch of its first lap.
+    seeds: tuple[int, ...]
+    epoch: int
+
+    def __init__(self, assignment: Assignment, end: int | None, position: int) -> None:
+        if end is not None and position > end:
+            raise ValueError(f"The state is at row {position}, but an epoch has {end} rows.")
+        self.end, self.position = end, position
+        self.batch_size = assignment.global_batch_size
         self._rows = np.asarray(assignment.rows, np.int64)
         # The fewest rows that make a step.
-        self._least = 1 if assignment.keeps_partial else self._size
+        self._least = 1 if assignment.keeps_partial else self.batch_size
 
     @abc.abstractmethod
-    def open(self, seed: int, epoch: int, start: int, mark: Json) -> tuple[Iterator[Pick], Any]:
-        """The steps from position `start`, and the mark before the first."""
+    def steps(self) -> Iterator[Pick]:
+        """The steps from `position` on."""
 
     @abc.abstractmethod
-    def first(self, seed: int) -> Pick:
-        """Rows to learn the element from: the group's first ones or, if it has none, any."""
+    def substitute(self, pick: Pick, place: int, attempt: int) -> int:
+        """The index to read in place of a bad row. It follows from seed, epoch and position."""
 
-    def mark_at_start(self, epoch: int) -> Any:
-        return None
+    def rows_in(self, steps: int) -> int:
+        """How many rows the next `steps` steps hold."""
+        if self.end is None:
+            return steps * self.batch_size
+        left = self.end - self.position
+        rest = left % self.batch_size
+        return min(steps * self.batch_size, left - rest * (rest < self._least))
 
-    def _first_positions(self) -> Array:
-        positions = self._rows[self._rows < self.length]
-        return positions if len(positions) else np.zeros(1, np.int64)
+    def _has_step(self, position: int) -> bool:
+        return self.end is None or self.end - position >= self._least
 
 
 class ComputedSchedule(Schedule):
-    def __init__(self, order: Order, repeat: bool, assignment: Assignment) -> None:
-        super().__init__(order.length, repeat, assignment)
-        self._order = order
+    """The rows at any position follow from it, in constant time."""
 
-    def open(self, seed: int, epoch: int, start: int, mark: Json) -> tuple[Iterator[Pick], Any]:
-        return self._steps(seed, epoch, start), None
+    @abc.abstractmethod
+    def locate(self, positions: Array) -> Pick:
+        """The rows at `positions`, which ascend."""
 
-    def first(self, seed: int) -> Pick:
-        positions = self._first_positions()
-        return Pick(self._indices(positions, seed, 0), positions)
+    def steps(self) -> Iterator[Pick]:
+        return self._steps(self.position)
 
-    def _steps(self, seed: int, epoch: int, start: int) -> Iterator[Pick]:
-        size, rows = self._size, self._rows
-        count = max(1, min(BLOCK // len(rows), self.length // size + 1))
+    def _steps(self, start: int) -> Iterator[Pick]:
+        size, rows = self.batch_size, self._rows
+        count = max(1, min(BLOCK // len(rows), (self.end or BLOCK * size) // size + 1))
         offsets = (np.arange(count)[:, None] * size + rows).reshape(-1)
         for block in itertools.count(start, count * size):
             positions = offsets + block
-            if not self.repeat:
-                positions = positions[positions < self.length]
-            indices = self._indices(positions, seed, epoch)
+            pick = self.locate(positions if self.end is None else positions[positions < self.end])
             for step in range(count):
-                if not self.repeat and self.length - block - step * size < self._least:
+                if not self._has_step(block + step * size):
                     return
-                part = slice(step * len(rows), (step + 1) * len(rows))
-                yield Pick(indices[part], positions[part])
+                yield pick[step * len(rows) : (step + 1) * len(rows)]
 
-    def _indices(self, positions: Array, seed: int, epoch: int) -> Array:
-        if not self.repeat:
-            return self._order.indices(positions, seed, epoch)
-        laps, places = np.divmod(positions, self.length)
+
+class OrderSchedule(ComputedSchedule):
+    def __init__(
+        self,
+        order: Order,
+        repeat: bool,
+        assignment: Assignment,
+        seeds: tuple[int, int],
+        epoch: int,
+        position: int,
+    ) -> None:
+        super().__init__(assignment, None if repeat else order.length, position)
+        self._order, self.seeds, self.order_seed, self.epoch = order, seeds[:1], seeds[1], epoch
+
+    def locate(self, positions: Array) -> Pick:
+        order, seed = self._order, self.order_seed
+        if self.end is not None:
+            return Pick(order.indices(positions, seed, self.epoch), positions)
+        laps, places = np.divmod(positions, order.length)
         distinct, starts = np.unique(laps, return_index=True)
         parts = zip(distinct.tolist(), np.split(places, starts[1:]), strict=True)
-        return np.concatenate([self._order.indices(p, seed, epoch + lap) for lap, p in parts])
+        indices = [order.indices(part, seed, self.epoch + lap) for lap, part in parts]
+        return Pick(np.concatenate(indices), positions)
+
+    def substitute(self, pick: Pick, place: int, attempt: int) -> int:
+        lap, position = divmod(int(pick.positions[place]), self._order.length)
+        seed, epoch = self.order_seed, self.epoch + lap
+        other = permutation.another(self._order.length, seed, epoch, position, attempt)
+        return int(self._order.indices(np.array([other]), seed, epoch)[0])
 
 
 class SampledSchedule(Schedule):
     """Every client reads all of a user's sampler, and keeps its own rows."""
 
-    def __init__(self, passes: Passes, length: int, repeat: bool, assignment: Assignment) -> None:
-        super().__init__(length, repeat, assignment)
-        self._passes = passes
-
-    def open(self, seed: int, epoch: int, start: int, mark: Json) -> tuple[Iterator[Pick], Any]:
+    def __init__(
+        self,
+        passes: Passes,
+        repeat: bool,
+        assignment: Assignment,
+        seeds: tuple[int, int],
+        epoch: int,
+        position: int,
+        mark: Json,
+    ) -> None:
+        self._length = passes.length or 0
+        super().__init__(assignment, None if repeat else self._length, position)
+        self._passes, self.seeds, self.order_seed, self.epoch = passes, seeds[:1], seeds[1], epoch
         if mark is None:
-            current = self._passes.start(epoch)
+            self._first = passes.start(epoch)
         else:
             # At the very end of a lap, the mark is still that lap's.
-            lap = max(start - 1, 0) // self.length
-            current = self._passes.resume(epoch + lap, start - lap * self.length, mark)
-        return self._steps(current, start), current.mark()
+            lap = max(position - 1, 0) // self._length
+            self._first = passes.resume(epoch + lap, position - lap * self._length, mark)
+        self.mark = self._first.mark()
 
-    def first(self, seed: int) -> Pick:
-        positions = self._first_positions()
-        return Pick(self._passes.prepare(0).peek(int(positions[-1]) + 1)[positions], positions)
-
-    def mark_at_start(self, epoch: int) -> Any:
-        return self._passes.mark_at_start(epoch)
+    def steps(self) -> Iterator[Pick]:
+        return self._steps(self._first, self.position)
 
     def _steps(self, current: Pass, start: int) -> Iterator[Pick]:
-        for position in itertools.count(start, self._size):
-            if not self.repeat and self.length - position < self._least:
-                return
-            indices = current.take(self._size)
-            while self.repeat and len(indices) < self._size:
+        size = self.batch_size
+        for position in itertools.takewhile(self._has_step, itertools.count(start, size)):
+            indices = current.take(size)
+            while self.end is None and len(indices) < size:
                 current = self._passes.start(current.epoch + 1)
-                indices = np.concatenate([indices, current.take(self._size - len(indices))])
+                indices = np.concatenate([indices, current.take(size - len(indices))])
             rows = self._rows[self._rows < len(indices)]
-            digest = hashlib.blake2b(indices.astype("<i8").tobytes(), digest_size=8).hexdigest()
-            yield Pick(indices[rows], position + rows, digest, current.mark())
+            sampled = Sampled(indices, current.listed, current.mark())
+            yield Pick(indices[rows], position + rows, None, sampled)
+
+    def substitute(self, pick: Pick, place: int, attempt: int) -> int:
+        # Only a row that the sampler gave: the others may be held out.
+        assert pick.sampled
+        given = pick.sampled.batch if pick.sampled.epoch is None else pick.sampled.epoch
+        lap, position = divmod(int(pick.positions[place]), self._length)
+        seed, epoch = self.order_seed, self.epoch + lap
+        return int(given[permutation.another(len(given), seed, epoch, position, attempt)])

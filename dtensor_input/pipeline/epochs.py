@@ -176,6 +176,7 @@ def _make_source(dataset: Any, placement: Placement, service: TFDataServiceConfi
         shared_seed=peers.shared_seed(placement.grid.clients, options.timeout),
         timeout=options.timeout,
         check_data=options.check_data,
+        windows=placement.windows,
         padded=lambda element: [
             value is not None for value in padding.fill_values(options.padding_values, element)
         ],

@@ -47,3 +47,8 @@ class Assignment:
     timeout: float = 300.0
     # False lets a state load onto other content of the same length.
     check_data: bool = True
+    # False where a batch has no mask, and so cannot hold filler among its rows.
+    masks: bool = True
+    # From a leaf's name and row shape to this client's windows into the group's rows, where the
+    # layout divides each row between clients.
+    windows: Callable[[str, tuple[Any, ...]], list[tuple[slice, ...]] | None] = lambda *_: None

@@ -8,8 +8,12 @@ import numpy as np
 from ..batches.collate import adopt, detach
 from ..batches.leaves import is_numeric, namer, owned
 from ..core import buffers
-from ..core.types import Array
-from .base import Table, as_slice
+from ..core.types import Array, LeafSpec
+from .base import Table, as_slice, digest, sample_indices
+from .samples import sample_of
+
+# A fingerprint takes in all of an array with up to this many values.
+_SAMPLED_FROM = 1 << 13
 
 
 class ArrayTable(Table):
@@ -34,6 +38,27 @@ class ArrayTable(Table):
     def lengths(self, indices: Array) -> Array | None:
         array = self._array
         return np.full(len(indices), array.shape[1]) if array.ndim == 2 and self.plain else None
+
+    def row_spec(self) -> LeafSpec | None:
+        dtype = self._array.dtype
+        return (
+            LeafSpec(dtype.newbyteorder("="), self._array.shape[1:]) if is_numeric(dtype) else None
+        )
+
+    def region(self, indices: Array, within: tuple[slice, ...]) -> Array:
+        if run := as_slice(indices):
+            return owned(self._array[(run, *within)])
+        shape = [part.stop - part.start for part in within]
+        rows = buffers.empty((len(indices), *shape), self._array.dtype.newbyteorder("="))
+        for place, index in enumerate(indices.tolist()):
+            rows[place] = self._array[(index, *within)]
+        return rows
+
+    def fingerprint(self) -> str:
+        array = self._array
+        if array.size <= _SAMPLED_FROM and is_numeric(array.dtype):
+            return digest(array.shape, array.dtype.name, sample_of(array, _SAMPLED_FROM))
+        return digest(array.shape, [sample_of(array[row]) for row in sample_indices(self.size)])
 
     def _take(self, indices: Array) -> Array:
         array = self._array

@@ -1,6 +1,8 @@
 """The contract of a table: from indices to rows."""
 
 import abc
+import hashlib
+import json
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -9,7 +11,7 @@ import numpy as np
 
 from ..batches.collate import transpose
 from ..batches.leaves import namer
-from ..core.types import Array
+from ..core.types import Array, LeafSpec
 
 # A row's file, and its number there from 0. None is for what does not apply.
 Place: TypeAlias = tuple[str | None, int | None]
@@ -74,6 +76,18 @@ class Table(abc.ABC):
         """One column of rows that are dicts, if it can be read alone."""
         return None
 
+    def parts(self) -> Any:
+        """The rows' structure with a table for each leaf, where those can be read apart."""
+        return self
+
+    def row_spec(self) -> LeafSpec | None:
+        """For rows that are numeric arrays of one shape, of which `region` reads just a part."""
+        return None
+
+    def region(self, indices: Array, within: tuple[slice, ...]) -> Array:
+        """`row[within]` of each row, stacked."""
+        return np.stack([row[within] for row in self.examples(indices)])
+
     def lengths(self, indices: Array) -> Array | None:
         """For rows that are 1-D arrays: their int64 lengths, if they are known without reading."""
         return None
@@ -121,6 +135,12 @@ def sample_indices(size: int, count: int = 16) -> Array:
     """The evenly spaced rows, first and last among them, that a fingerprint looks at."""
     count = min(count, size)
     return np.array([step * (size - 1) // max(count - 1, 1) for step in range(count)], np.int64)
+
+
+def digest(*facts: Any) -> str:
+    """A short hash of JSON values and bytes, which is the same in every release."""
+    text = json.dumps(facts, default=bytes.hex)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 def check_columns(columns: Sequence[Any], known: Sequence[Any], where: str = "The data") -> None:

@@ -1,12 +1,13 @@
 """Tables side by side, as the columns of one."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..batches.collate import like
 from ..core import tree
 from ..core.types import Array
-from .base import Place, Table, check_columns
+from .base import Place, Table, check_columns, digest
 
 
 class ColumnTable(Table):
@@ -20,6 +21,8 @@ class ColumnTable(Table):
             raise ValueError("The data has no columns.")
         self.size = self._columns[0].size
         self.plain = all(column.plain for column in self._columns)
+        self.stored = any(column.stored for column in self._columns)
+        self.cache_dir = next(filter(None, (column.cache_dir for column in self._columns)), None)
         for path, column in zip(self._paths, self._columns, strict=True):
             if column.size != self.size:
                 raise ValueError(
@@ -41,6 +44,21 @@ class ColumnTable(Table):
 
     def extremes(self) -> list[int]:
         return [row for column in self._columns for row in column.extremes()]
+
+    def parts(self) -> Any:
+        return tree.unflatten(self._structure, [column.parts() for column in self._columns])
+
+    def places(self, indices: Array) -> list[Place]:
+        found = (column.places(indices) for column in self._columns)
+        return next((places for places in found if places[0][0]), super().places(indices))
+
+    def fingerprint(self) -> str | None:
+        found = [column.fingerprint() for column in self._columns]
+        return digest(found) if any(found) else None
+
+    def cache_key(self) -> str | None:
+        keys = [column.cache_key() for column in self._columns]
+        return json.dumps([self._paths, keys]) if all(keys) else None
 
 
 class _Chosen(Table):

@@ -8,8 +8,9 @@ import numpy as np
 from ..batches.collate import blame, detach, name_rows
 from ..batches.leaves import namer
 from ..core.types import Array
-from .base import Table, as_slice
+from .base import Table, as_slice, digest, sample_indices
 from .columns import pick_columns
+from .samples import sample_of
 
 
 class ObjectTable(Table):
@@ -37,6 +38,12 @@ class ObjectTable(Table):
         if self._columns is not None or hasattr(type(self._data), "__getitems__"):
             return super().peek(indices)
         return map(self._item, indices.tolist())
+
+    def fingerprint(self) -> str | None:
+        # Any other `__getitem__` is the user's code.
+        if type(self._data) not in (list, range):
+            return None
+        return digest(self.size, [sample_of(self._data[row]) for row in sample_indices(self.size)])
 
     def _item(self, index: int) -> Any:
         try:

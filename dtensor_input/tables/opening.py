@@ -13,6 +13,9 @@ from .arrays import ArrayTable
 from .base import Table, check_columns
 from .columns import ColumnTable, choose_columns
 from .objects import ObjectTable
+from .regions import StoredArrayTable, is_stored_array
+
+EMPTY = "The data is empty: it has 0 rows."
 
 
 def column_list(name: str, columns: Any) -> list[Any] | None:
@@ -27,9 +30,13 @@ def column_list(name: str, columns: Any) -> list[Any] | None:
     return list(columns)
 
 
-def open_table(data: Any, columns: Sequence[Any] | None, optional: bool = False) -> Table:
-    """Access to `columns` of `data`. With `optional`, to those of them that it has."""
+def open_table(
+    data: Any, columns: Sequence[Any] | None, optional: bool = False, vouched: bool = False
+) -> Table:
+    """Access to `columns` of `data`. With `optional`, to those of them that it has.
 
+    With `vouched`, anything that has a shape and a dtype takes an index followed by slices.
+    """
     seen: list[Any] = []
 
     def choose(known: Sequence[Any]) -> list[Any]:
@@ -59,9 +66,9 @@ def open_table(data: Any, columns: Sequence[Any] | None, optional: bool = False)
     elif isinstance(data, Table):
         rows = data if columns is None else choose_columns(data, columns, optional)
     elif isinstance(data, Mapping):
-        rows = _column({column: data[column] for column in choose(list(data))}, "data")
+        rows = _column({column: data[column] for column in choose(list(data))}, "data", vouched)
     else:
-        rows = _column(data, "data")
+        rows = _column(data, "data", vouched)
         if columns is not None:
             if not isinstance(rows, ObjectTable):
                 raise ValueError(
@@ -70,7 +77,7 @@ def open_table(data: Any, columns: Sequence[Any] | None, optional: bool = False)
                 )
             rows = ObjectTable(data, columns, optional)
     if not rows.size:
-        raise ValueError("The data is empty: it has 0 rows.")
+        raise ValueError(EMPTY)
     rows.all_columns = seen or rows.all_columns
     return rows
 
@@ -84,18 +91,19 @@ def _is_arrow_backed(data: Any) -> bool:
     return all(getattr(type(data), name) is getattr(base, name) for name in methods)
 
 
-def _column(data: Any, name: str) -> Table:
-    structure = _structure(data, name)
+def _column(data: Any, name: str, vouched: bool) -> Table:
+    structure = _structure(data, name, vouched)
     return structure if isinstance(structure, Table) else ColumnTable(structure)
 
 
-def _structure(data: Any, name: str) -> Any:
+def _structure(data: Any, name: str, vouched: bool) -> Any:
     if isinstance(data, Mapping):
-        return {key: _structure(data[key], f"{name}[{key!r}]") for key in data}
+        return {key: _structure(data[key], f"{name}[{key!r}]", vouched) for key in data}
     if isinstance(data, Table):
         return data
     if isinstance(data, tuple):
-        return like(data, [_structure(part, f"{name}[{i}]") for i, part in enumerate(data)])
+        parts = enumerate(data)
+        return like(data, [_structure(part, f"{name}[{i}]", vouched) for i, part in parts])
     if is_a(data, "pyarrow", "Array", "ChunkedArray"):
         from .arrow.columns import ArrowColumn
 
@@ -115,6 +123,8 @@ def _structure(data: Any, name: str) -> Any:
         array = to_numpy(data)
         if array.ndim:
             return ArrayTable(array)
+    elif is_stored_array(data, vouched):
+        return StoredArrayTable(data)
     elif not isinstance(data, str | bytes) and all(
         hasattr(type(data), method) for method in ("__len__", "__getitem__")
     ):

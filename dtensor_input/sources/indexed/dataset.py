@@ -1,6 +1,7 @@
 """IndexedDataset: data that can be read in any order."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +11,14 @@ from ...batches.collate import Collator
 from ...batches.signature import Signature, parse_output_signature
 from ...core.errors import check_bool, check_int
 from ...order.arguments import Ordering
+from ...order.permutation import MAX_LENGTH
 from ...sharding.assignment import Assignment
-from ...tables.opening import column_list, open_table
-from ..base import PythonDataset, Source
+from ...tables.base import Table
+from ...tables.opening import EMPTY, column_list, open_table
+from ..base import PythonDataset
 from .fetch import Fetcher
-from .source import IndexedSource
+from .recipe import Member
+from .single import IndexedSource
 
 
 class IndexedDataset(PythonDataset):
@@ -25,7 +29,8 @@ class IndexedDataset(PythonDataset):
 
     Args:
         data: Anything with `__len__` and `__getitem__`; an array or memory map; a tuple or dict
-            of columns of one length; a Hugging Face `Dataset`; a `pyarrow.Table`.
+            of columns of one length; a Hugging Face `Dataset`; a `pyarrow.Table`; a table from
+            `read_tfrecord` and its like, `select` or `pack`.
         shuffle: Reads each epoch in a new order, which is computed and never stored.
         seed: For `shuffle` and `transform`. None draws one, which all clients share and the
             state records.
@@ -34,11 +39,17 @@ class IndexedDataset(PythonDataset):
         columns: The keys of each example to keep, before `transform`.
         transform: `transform(example, rng)` gives the example to use. `rng` is a
             `numpy.random.Generator` fixed by the seed, the epoch and the position.
+        tf_transform: `tf_transform(example, seed)` is TensorFlow code for one example, which runs
+            after `transform` and in place of `collate_fn`. `seed` is for stateless random ops.
         collate_fn: `collate_fn(examples, **collate_fn_args)` gives a structure of arrays, with a
             row for each example. The default stacks each leaf.
         output_signature: A `tf.TensorSpec` for each leaf of a batch. Without it, a first batch is
             read at once, in this process, and later ones must be like it.
         num_workers: Processes that read, transform and collate. With 0, a thread does.
+        max_bad_rows: So many distinct rows may be damaged, or make a transform raise, on a client.
+            Each is logged, and another row takes its place, or filler under `last_batch="pad"`.
+        read_regions: Vouches that arrays with a `shape` and a `dtype` take an index followed by
+            slices, and always give the same values, so that each client may read only its region.
     """
 
     def __init__(
@@ -55,20 +66,59 @@ class IndexedDataset(PythonDataset):
         collate_fn_args: Mapping[str, Any] | None = None,
         output_signature: Any = None,
         num_workers: int = 0,
+        tf_transform: Callable[[Any, Any], Any] | None = None,
+        max_bad_rows: int = 0,
+        read_regions: bool = False,
     ) -> None:
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must be callable, got {transform!r}.")
+        for name, function in (("transform", transform), ("tf_transform", tf_transform)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be callable, got {function!r}.")
+        if tf_transform is not None and collate_fn is not None:
+            raise ValueError("Pass tf_transform or collate_fn, not both: each makes the batch.")
         self._num_workers = check_int("num_workers", num_workers, 0)
+        self._max_bad_rows = check_int("max_bad_rows", max_bad_rows, 0)
         self._declared = None
         if output_signature is not None:
             self._declared = parse_output_signature(output_signature)
         collator = Collator(collate_fn, collate_fn_args)
-        rows = open_table(data, column_list("columns", columns))
-        self._ordering = Ordering(rows.size, shuffle, seed, sampler, check_bool("repeat", repeat))
-        self._fetcher = Fetcher(rows, self._ordering.length, transform, collator)
+        check_bool("repeat", repeat)
+        check_bool("read_regions", read_regions)
+        # An empty table of ours is refused where it is used, so that a mix can name it.
+        empty = isinstance(data, Table) and not data.size
+        rows = (
+            data
+            if empty
+            else open_table(data, column_list("columns", columns), False, read_regions)
+        )
+        # Grain's endless datasets have this length.
+        endless = rows.size == sys.maxsize and not shuffle and sampler is None
+        size = MAX_LENGTH if endless else rows.size or 1
+        self._ordering = Ordering(size, shuffle, seed, sampler, repeat or endless)
+        fetcher = Fetcher(rows, self._ordering.length, transform, collator, max_bad_rows > 0)
+        self._member = Member(fetcher, size, shuffle, self._ordering.given_seeds[0], tf_transform)
+        only_alone = {
+            "sampler": sampler is not None,
+            "repeat": repeat,
+            "collate_fn": collate_fn is not None,
+            "output_signature": output_signature is not None,
+            "num_workers": num_workers,
+            "max_bad_rows": max_bad_rows,
+            "read_regions": read_regions,
+        }
+        self._not_for_a_mix = [name for name, given in only_alone.items() if given]
 
-    def _bind(self, assignment: Assignment) -> Source:
-        declared = None
+    def _bind(self, assignment: Assignment) -> IndexedSource:
+        member, declared = self._member, None
+        if not member.fetcher.rows.size:
+            raise ValueError(EMPTY)
         if self._declared is not None:
             declared = functools.partial(Signature.declared, self._declared, assignment)
-        return IndexedSource(self._fetcher, self._ordering, assignment, self._num_workers, declared)
+        return IndexedSource(
+            member.fetcher,
+            self._ordering,
+            assignment,
+            self._num_workers,
+            declared,
+            member.make_tf_transform(self._max_bad_rows > 0),
+            self._max_bad_rows,
+        )

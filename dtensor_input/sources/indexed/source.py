@@ -1,211 +1,259 @@
-"""The Source and Reader of an IndexedDataset."""
+"""What the sources of IndexedDataset and MixedDataset share: reading the rows of a schedule."""
 
+import abc
 import collections
-import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...batches.leaves import namer
 from ...batches.signature import Signature
-from ...core.errors import InputError
-from ...core.types import INFINITE, Json, Leaf
-from ...order.arguments import Ordering
-from ...order.computed import ANY_COUNT, check_state
-from ...order.schedule import Pick
-from ...order.user_sampler import saved_mark
+from ...core import tree
+from ...core.types import Array, Json, Origin
+from ...order.permutation import MAX_LENGTH
+from ...order.schedule import ComputedSchedule, Pick, Schedule
 from ...sharding.assignment import Assignment, Role
 from ...state.format import Saved
-from ...workers.pool import WorkerFuture, WorkerPool
+from ...tables.base import Table
+from ...workers.driver import Driver, Future, make_pool
 from ..base import Chunk, Reader, Source
-from .fetch import Fetcher, Request
-
-# One request to work on and one in the queue, so that no worker waits for its next.
-_REQUESTS_PER_WORKER = 2
+from .bad_rows import Allowance, BadRows
+from .fetch import Fetcher, MixFetcher, Naming, Request
 
 
-class IndexedSource(Source):
+class Loaded(NamedTuple):
+    batch: Any  # None if no row is left
+    request: Request  # of the rows that it holds
+    places: Array | None = None  # of those rows, if some became filler
+    bad: Sequence[Origin] = ()
+
+
+class TableSource(Source):
+    """Tables in an order. Its position is a count of rows, so it means the same on any mesh."""
+
     elastic = True
+    signature: Signature
+    # With the epoch, they fix a pass that starts afresh.
+    seeds: tuple[int, int]
+    # Whether one epoch's rows differ from another's.
+    reorders: bool
 
     def __init__(
         self,
-        fetcher: Fetcher,
-        ordering: Ordering,
+        tables: dict[Any, Table],
+        fetcher: Fetcher | MixFetcher,
         assignment: Assignment,
         num_workers: int,
-        find_signature: Callable[[], Signature] | None,
+        max_bad_rows: int,
+        alone: bool,
     ) -> None:
-        self.fetcher, self._ordering, self._assignment = fetcher, ordering, assignment
-        self._schedule = ordering.schedule(assignment)
-        self.seeds = ordering.seeds(assignment)
-        self.num_rows = INFINITE if ordering.repeat else ordering.length
-        self.reorders = ordering.reorders
-        self.fetches = assignment.reads or fetcher.plain
+        """`tables` are by their names in a mix. With `alone`, no client reads for another."""
+        self.tables, self.fetcher, self.assignment = tables, fetcher, assignment
+        self.allowance, self._alone = Allowance(max_bad_rows), alone
+        self.own_leaves: frozenset[int] = frozenset()
+        self.fetches = assignment.reads or alone
         # Before anything is read here: data that has opened its files may no longer pickle.
-        self.pool = WorkerPool(fetcher, num_workers) if num_workers and self.fetches else None
-        self._first: tuple[Request, list[Leaf]] | None = None
-        try:
-            self.signature = (find_signature or self._learn_signature)()
-        except BaseException:
-            self.close()
-            raise
-        self.element = self.signature.element
+        self.pool = make_pool(fetcher, num_workers if self.fetches else 0)
+        self.first: Loaded | None = None  # read for its signature, and kept for its step
+        self.latest: Schedule | None = None
 
-    def _learn_signature(self) -> Signature:
-        pick = self._schedule.first(self.seeds[1])
-        request = Request(pick.indices, pick.positions, self.seeds[0], 0)
-        batch = self.fetcher(request)
-        signature = Signature.inferred(batch, self._assignment.padded)
-        leaves = signature.check(batch, len(pick.indices), namer(pick.indices))
-        # Plain rows cost next to nothing to read again, and may have been changed by then.
-        if self.fetches and (self.pool or not self.fetcher.plain):
-            self._first = request, leaves
-        return signature
+    @abc.abstractmethod
+    def schedule(self, epoch: int, saved: Saved | None) -> Schedule:
+        """As `open`."""
 
-    def claim_first(self, request: Request) -> list[Leaf] | None:
-        """The batch that gave the signature, if the first request of all is for the same."""
-        first, self._first = self._first, None
-        if first is None:
-            return None
-        pairs: Any = zip(first[0], request, strict=True)
-        return first[1] if all(np.array_equal(*pair) for pair in pairs) else None
+    @abc.abstractmethod
+    def state(self, schedule: Any) -> Json:
+        """What `schedule` needs to continue from that one's position."""
 
-    def identity(self) -> dict[str, Json]:
-        return {"kind": "indexed", **self._ordering.facts()}
+    @abc.abstractmethod
+    def open_at(self, seeds: tuple[int, int], epoch: int, rows: int, mark: Json) -> "TableReader":
+        """Continues a pass from its `seeds` and a user's sampler's `mark`, without a state."""
 
-    def settings(self) -> dict[str, Json]:
-        return {"seed": self.seeds[0], "the sampler's seed": self.seeds[1]}
+    def finish(self, request: Request, fetched: Any) -> Any:
+        """The batch from a fetcher's result, after what only this process can run."""
+        return fetched
+
+    def open(self, epoch: int, saved: Saved | None = None) -> "TableReader":
+        return TableReader(self, self.schedule(epoch, saved))
 
     def role(self, usual: Role) -> Role:
-        return usual.alone() if self.fetcher.plain else usual
-
-    def summary(self) -> str:
-        ordering, assignment = self._ordering, self._assignment
-        where = f"{self.pool.num_workers} workers" if self.pool else "this process"
-        return (
-            f"IndexedDataset of {ordering.size} rows ({ordering.describe()}"
-            f"{', repeated' if ordering.repeat else ''}; seed {self.seeds[0]}); "
-            f"{len(assignment.rows)} rows of each {assignment.global_batch_size} are read by "
-            f"{where if self.fetches else 'another client'}"
-        )
-
-    def open(self, epoch: int, saved: Saved | None = None) -> "IndexedReader":
-        seeds, start, mark = self.seeds, 0, None
-        if saved:
-            check_state(saved.state, {}, {"seed": ANY_COUNT, "order_seed": ANY_COUNT})
-            seeds, start = (saved.state["seed"], saved.state["order_seed"]), saved.rows
-            if not self._ordering.repeat and start > self._ordering.length:
-                raise ValueError(
-                    f"The state is at row {start}, but an epoch has {self._ordering.length} rows."
-                )
-            if not self._ordering.computed:
-                mark = saved.state.get("sampler", {})
-        picks, mark = self._schedule.open(seeds[1], epoch, start, mark)
-        self.seeds = seeds
-        return IndexedReader(self, picks, seeds, epoch, mark)
-
-    def state_at_start(self, epoch: int) -> Json:
-        return _state(self.seeds, self._schedule.mark_at_start(epoch))
+        if self._alone and not self.own_leaves:
+            return usual.alone()
+        return Role(usual.client, usual.reader, usual.followers, self.own_leaves)
 
     def close(self) -> None:
-        self._first = None
-        if self.pool:
-            self.pool.close()
+        self.first = None
+        self.pool.close()
+
+    def who_reads(self) -> str:
+        rows, workers = self.assignment.rows, self.pool.num_workers
+        who = f"{workers} workers" if workers else "this process"
+        return (
+            f"{len(rows)} rows of each {self.assignment.global_batch_size} are read by "
+            f"{who if self.fetches else 'another client'}"
+        )
+
+    def origins(self, pick: Pick | Request) -> list[Origin]:
+        sources = np.zeros_like(pick.indices) if pick.sources is None else pick.sources
+        named, origins = list(self.tables.items()), {}
+        for source in np.unique(sources).tolist():
+            (name, table), where = named[source], np.flatnonzero(sources == source)
+            indices = pick.indices[where]
+            found = zip(where.tolist(), indices.tolist(), table.places(indices), strict=True)
+            origins.update({at: Origin(name, index, *place) for at, index, place in found})
+        return [origins[at] for at in range(len(sources))]
+
+    def load(
+        self,
+        request: Request,
+        fetch: Callable[[Request], Any],
+        substitute: Callable[[int, int], int] | None,
+        allowance: Allowance,
+    ) -> Loaded:
+        """The batch of `request`. A bad row yields to `substitute(place, attempt)`, or filler."""
+        places: Array | None = None
+        bad: list[Origin] = []
+        attempts: collections.Counter[int] = collections.Counter()
+        while len(request.indices):
+            try:
+                return Loaded(self.finish(request, fetch(request)), request, places, bad)
+            except BadRows as failed:
+                origins, indices = self.origins(request), request.indices.copy()
+                for place, error in failed.errors.items():
+                    other = substitute(place, attempts[place]) if substitute else None
+                    allowance.forgive(origins[place], error, attempts[place], other)
+                    bad.append(origins[place])
+                    if other is not None:
+                        indices[place], attempts[place] = other, attempts[place] + 1
+                request = request._replace(indices=indices)
+                if substitute is None:
+                    kept = np.delete(np.arange(len(indices)), list(failed.errors))
+                    places = kept if places is None else places[kept]
+                    left = Pick(indices, request.positions, request.sources)[kept]
+                    request = Request(left.indices, left.positions, *request[2:4], left.sources)
+        return Loaded(None, request, places, bad)
+
+    def leaves(self, loaded: Loaded) -> list[Any] | None:
+        if not len(loaded.request.indices):
+            return None
+        count, name_row = len(loaded.request.indices), self.fetcher.namer(loaded.request)
+        return self.signature.check(loaded.batch, count, name_row)
+
+    def claim_first(self, request: Request) -> Loaded | None:
+        """The batch that gave the signature, if the first request of all is for the same."""
+        first, self.first = self.first, None
+        same = first and all(map(np.array_equal, first.request, request))  # type: ignore[arg-type]
+        return first if same else None
+
+    def read_regions_of(self, names: set[str]) -> None:
+        leaves = tree.names(self.signature.element)
+        self.own_leaves = frozenset(i for i, name in enumerate(leaves) if name in names)
 
 
-def _state(seeds: tuple[int, int], mark: Any) -> Json:
-    state: dict[str, Json] = {"seed": seeds[0], "order_seed": seeds[1]}
-    if mark is not None:
-        state["sampler"] = saved_mark(mark)
-    return state
-
-
-@dataclasses.dataclass
-class _Pending:
+class _Pending(NamedTuple):
     """A step that is planned but not yet read."""
 
     pick: Pick
     request: Request | None = None  # None if nothing is to be fetched
-    future: WorkerFuture | None = None
-    leaves: list[Leaf] | None = None
+    result: Future | Loaded | None = None
 
 
-class IndexedReader(Reader):
+class TableReader(Reader):
     # For a caller that does not watch `wait` itself.
     timeout: float | None = None
 
-    def __init__(
-        self,
-        source: IndexedSource,
-        picks: Iterator[Pick],
-        seeds: tuple[int, int],
-        epoch: int,
-        mark: Any,
-    ) -> None:
-        self._source, self._picks, self._seeds, self._epoch = source, picks, seeds, epoch
-        self._mark = mark
-        self._depth = source.pool.num_workers * _REQUESTS_PER_WORKER + 1 if source.pool else 1
+    def __init__(self, source: TableSource, schedule: Schedule, last: int | None = None) -> None:
+        self._source, self.schedule, self._picks = source, schedule, schedule.steps()
+        source.latest = schedule
+        # The last step's first position, or its rows from a user's sampler.
+        self._last: int | Pick | None = last
+        self._driver = Driver(source.pool)
         self._pending: collections.deque[_Pending] = collections.deque()
         # A sampler's error, which is kept for the step that it belongs to.
         self._fault: Exception | None = None
-        self._closed = False
 
     def read(self) -> Chunk | None:
         self._plan_ahead()
-        # `close` may have come too early to see the latest futures.
-        if self._closed:
-            self.close()
-            raise InputError("This iterator is closed.")
         if not self._pending:
             if self._fault:
                 raise self._fault
             return None
-        step = self._pending[0]
-        try:
-            leaves = self._leaves(step)
-        finally:
-            self.wait = None
-            self._pending.popleft()
-        return Chunk(len(step.pick.indices), leaves, step.pick.digest, mark=step.pick.mark)
+        pick, request, result = self._pending.popleft()
+        order = pick.sampled.digest if pick.sampled else None
+        chunk = Chunk(len(pick.indices), None, order, mark=pick)
+        if request is not None:
+            loaded = result if isinstance(result, Loaded) else self._load(pick, request, result)
+            chunk.leaves = self._source.leaves(loaded)
+            chunk.places, chunk.bad = loaded.places, loaded.bad
+        return chunk
 
     def commit(self, chunk: Chunk) -> None:
-        self._mark = chunk.mark
+        schedule, sampled = self.schedule, chunk.mark.sampled
+        self._last = chunk.mark if sampled else schedule.position
+        schedule.position += schedule.rows_in(1)
+        schedule.mark = sampled and sampled.mark
 
     def state(self) -> Json:
-        return _state(self._seeds, self._mark)
+        return self._source.state(self.schedule)
+
+    def origins(self) -> list[Origin]:
+        schedule, last = self.schedule, self._last
+        if last is None:
+            raise ValueError("origins() is of the last batch, and none was read or skipped yet.")
+        if isinstance(last, Pick):
+            assert last.sampled
+            return self._source.origins(Pick(last.sampled.batch, last.positions))
+        assert isinstance(schedule, ComputedSchedule)
+        return self._source.origins(schedule.locate(np.arange(last, schedule.position)))
+
+    def after(self, steps: int) -> tuple[int, int, Reader] | None:
+        if not isinstance(self.schedule, ComputedSchedule):
+            return None
+        moved = copy.copy(self.schedule)
+        rows = moved.rows_in(steps)
+        if moved.position + rows > MAX_LENGTH:
+            raise ValueError(f"skip({steps}) would pass row 2**62, the last that has a position.")
+        steps, last = -(-rows // moved.batch_size), self._last
+        if steps:
+            last = moved.position + (steps - 1) * moved.batch_size
+        moved.position += rows
+        assert not isinstance(last, Pick)
+        return steps, rows, TableReader(self._source, moved, last)
 
     def close(self) -> None:
-        self._closed = True
-        for step in self._pending.copy():
-            if future := step.future:
-                future.cancel()
+        self._driver.close()
 
     def _plan_ahead(self) -> None:
-        source = self._source
-        while len(self._pending) < self._depth and not self._closed:
+        source, schedule = self._source, self.schedule
+        while len(self._pending) < self._driver.depth:
             try:
                 pick = next(self._picks, None)
             except Exception as error:
                 pick, self._fault = None, error
             if pick is None:
                 return
-            step = _Pending(pick)
-            if source.fetches and len(pick.indices):
-                step.request = Request(pick.indices, pick.positions, self._seeds[0], self._epoch)
-                step.leaves = source.claim_first(step.request)
-                if source.pool and step.leaves is None:
-                    step.future = source.pool.submit(step.request, pick)
-            self._pending.append(step)
+            if not (source.fetches and len(pick.indices)):
+                self._pending.append(_Pending(pick))
+                continue
+            request = Request(
+                pick.indices, pick.positions, schedule.seeds, schedule.epoch, pick.sources
+            )
+            result = source.claim_first(request) or self._submit(request)
+            self._pending.append(_Pending(pick, request, result))
 
-    def _leaves(self, step: _Pending) -> list[Leaf] | None:
-        if step.request is None or step.leaves is not None:
-            return step.leaves
-        if step.future:
-            if not step.future.done():
-                self.wait = step.future.wait
-            batch = step.future.result(self.timeout)
-        else:
-            batch = self._source.fetcher(step.request)
-        indices = step.pick.indices
-        return self._source.signature.check(batch, len(indices), namer(indices))
+    def _submit(self, request: Request) -> Future:
+        name_row = self._source.fetcher.namer(request)
+        return self._driver.submit(request, Naming(len(request.indices), name_row))
+
+    def _load(self, pick: Pick, planned: Request, future: Any) -> Loaded:
+        def fetch(request: Request) -> Any:
+            result = future if request is planned else self._submit(request)
+            return self._driver.result(result, self, self.timeout)
+
+        def substitute(place: int, attempt: int) -> int:
+            return self.schedule.substitute(pick, place, attempt)
+
+        source = self._source
+        fills = source.assignment.keeps_partial and source.assignment.masks
+        return source.load(planned, fetch, None if fills else substitute, source.allowance)

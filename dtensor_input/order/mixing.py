@@ -1,0 +1,219 @@
+"""Which source, and which of its rows, stands at each row of a mix.
+
+The sources are split in halves again and again, and each half gets its share of the rows so far,
+rounded. So any count is known without a table, and is off by at most half a row for each level.
+Saved states rely on these results, so they may never change.
+"""
+
+import bisect
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.errors import check_int
+from ..core.types import Array
+from ..sharding.assignment import Assignment
+from . import permutation
+from .schedule import ComputedSchedule, Pick
+
+# Ratios are fractions of 2**64. They are rounded a little off a half, where round weights would
+# tie and the last bit of a float would choose.
+_ROUNDING = 0x80_2D_41_3C_CC_FE_77_99
+_HALF, _LOW = np.uint64(32), np.uint64(2**32 - 1)
+
+
+class Shares:
+    """One set of weights, as a tree whose first nodes are the sources."""
+
+    def __init__(self, names: Sequence[str], weights: Sequence[Fraction]) -> None:
+        scale = math.lcm(*(weight.denominator for weight in weights))
+        totals = [weight.numerator * (scale // weight.denominator) for weight in weights]
+        whole = sum(totals)
+        self.fractions = [total / whole for total in totals]
+        # A source's own node passes every row on to itself.
+        ratios, children = [0] * len(names), [(number, number) for number in range(len(names))]
+
+        def join(members: list[int]) -> int:
+            if len(members) == 1:
+                return members[0]
+            left, right = join(members[: len(members) // 2]), join(members[len(members) // 2 :])
+            totals.append(totals[left] + totals[right])
+            ratios.append((totals[left] << 64) // totals[-1])
+            children.append((right, left))
+            return len(totals) - 1
+
+        # By name, so that the order in which sources are listed changes nothing.
+        members = sorted((i for i, total in enumerate(totals) if total), key=names.__getitem__)
+        self._root, self._depth = join(members), (len(members) - 1).bit_length()
+        self._ratios, self._children = np.array(ratios, np.uint64), np.array(children)
+
+    def locate(self, rows: Array) -> tuple[Array, Array]:
+        """Each row's source, and how many earlier rows that source has had."""
+        nodes, counts = np.full(len(rows), self._root), rows.astype(np.uint64)
+        for _ in range(self._depth):
+            ratios = self._ratios[nodes]
+            low = counts * ratios + np.uint64(_ROUNDING)
+            to_left = _high_word(counts, ratios) + (low < np.uint64(_ROUNDING))
+            goes_left = low + ratios < low
+            counts = np.where(goes_left, to_left, counts - to_left)
+            nodes = self._children[nodes, goes_left.astype(np.intp)]
+        return nodes, counts.astype(np.int64)
+
+    def counts(self, rows: int) -> Array:
+        """How many of the first `rows` rows each source has."""
+        ratios, children = self._ratios.tolist(), self._children.tolist()
+        counts = [0] * len(ratios)
+        counts[self._root] = rows
+        for node in reversed(range(len(self.fractions), len(ratios))):
+            right, left = children[node]
+            counts[left] = (counts[node] * ratios[node] + _ROUNDING) >> 64
+            counts[right] = counts[node] - counts[left]
+        return np.array(counts[: len(self.fractions)], np.int64)
+
+
+def _high_word(a: Array, b: Array) -> Array:
+    """The upper 64 bits of each product."""
+    a1, a0, b1, b0 = a >> _HALF, a & _LOW, b >> _HALF, b & _LOW
+    one = a1 * b0 + (a0 * b0 >> _HALF)
+    other = a0 * b1 + (one & _LOW)
+    return a1 * b1 + (one >> _HALF) + (other >> _HALF)
+
+
+class Stage(NamedTuple):
+    first_row: int
+    shares: Shares
+    before: Array  # each source's position at `first_row`
+
+
+class Mix:
+    """Stages in a row, through which each source's position runs on."""
+
+    def __init__(self, stages: Sequence[tuple[int, Shares]], before: Array | None = None) -> None:
+        first_row, shares = stages[0]
+        self._stages = [Stage(first_row, shares, shares.counts(0) if before is None else before)]
+        self._first_rows = [first_row]
+        for first_row, shares in stages[1:]:
+            self._stages.append(Stage(first_row, shares, self.positions(first_row)))
+            self._first_rows.append(first_row)
+
+    @property
+    def first_row(self) -> int:
+        return self._first_rows[0]
+
+    def describe(self) -> list[tuple[int, list[float]]]:
+        return [(stage.first_row, stage.shares.fractions) for stage in self._stages]
+
+    def stage(self, row: int) -> Stage:
+        return self._stages[bisect.bisect_right(self._first_rows, row) - 1]
+
+    def positions(self, row: int) -> Array:
+        """How many rows each source has given before `row`."""
+        first_row, shares, before = self.stage(row)
+        return before + shares.counts(row - first_row)
+
+    def locate(self, rows: Array) -> tuple[Array, Array]:
+        """The source and its position at each of `rows`, which ascend."""
+        sources, positions, done = np.empty_like(rows), np.empty_like(rows), len(rows)
+        while done:
+            first_row, shares, before = self.stage(int(rows[done - 1]))
+            part = slice(int(np.searchsorted(rows, first_row)), done)
+            sources[part], counts = shares.locate(rows[part] - first_row)
+            positions[part], done = before[sources[part]] + counts, part.start
+        return sources, positions
+
+    def resumed(self, row: int, since: int, positions: Array) -> "Mix":
+        """This mix from `row` on, with the sources at `positions`, in a stage begun at `since`."""
+        shares = self.stage(row).shares
+        later = [stage[:2] for stage in self._stages if stage.first_row > row]
+        return Mix([(since, shares), *later], positions - shares.counts(row - since))
+
+
+def parse_weights(names: Sequence[str], weights: Any) -> list[tuple[int, Shares]]:
+    """The `weights` argument as stages."""
+    if isinstance(weights, Mapping):
+        return [(0, _shares(names, weights, "weights"))]
+    pairs = weights if isinstance(weights, list | tuple) else []
+    if not pairs or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise TypeError(
+            "weights must be a dict from each source's name to its share, or a list of "
+            f"(first_row, such a dict), got {weights!r:.200}."
+        )
+    rows = [check_int("A stage's first row in weights", row, 0) for row, _ in pairs]
+    if rows[0] or rows != sorted(set(rows)) or rows[-1] > permutation.MAX_LENGTH:
+        raise ValueError(
+            f"The stages of weights must start at row 0 and ascend, up to 2**62, got {rows!s:.200}."
+        )
+    stages = zip(rows, pairs, strict=True)
+    return [(row, _shares(names, pair[1], f"weights from row {row}")) for row, pair in stages]
+
+
+def _shares(names: Sequence[str], weights: Any, what: str) -> Shares:
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"{what} must be a dict from each source's name to its share.")
+    known = set(names)
+    if unknown := [name for name in weights if name not in known]:
+        raise ValueError(f"{what} names {unknown}, but the sources are {list(names)!s:.500}.")
+    if missing := [name for name in names if name not in weights]:
+        raise ValueError(f"{what} lacks the sources {missing!s:.500}. Give each a weight, or 0.")
+    exact = []
+    for name in names:
+        weight = weights[name]
+        if isinstance(weight, bool) or not isinstance(weight, numbers.Real):
+            raise TypeError(f"In {what}, that of {name!r} must be a number, got {weight!r:.60}.")
+        if not 0 <= float(weight) < math.inf:
+            raise ValueError(
+                f"In {what}, that of {name!r} must be finite and at least 0, got {weight!r}."
+            )
+        # As it is written, so that 0.9 to 0.1 is 9 to 1.
+        exact.append(Fraction(str(weight)))
+    if not any(exact):
+        raise ValueError(f"{what} are all 0. At least one source needs a share.")
+    return Shares(names, exact)
+
+
+class MixSchedule(ComputedSchedule):
+    """A pass over `mix` whose position 0 is its row `offset`.
+
+    Each source is read as with `repeat=True`: in laps, the first in the order of `epoch`.
+    """
+
+    def __init__(
+        self,
+        mix: Mix,
+        offset: int,
+        sizes: Array,
+        shuffles: Array,
+        seeds: tuple[int, ...],
+        epoch: int,
+        assignment: Assignment,
+        end: int | None,
+        position: int,
+    ) -> None:
+        super().__init__(assignment, end, position)
+        self.mix, self.offset, self.seeds, self.epoch = mix, offset, seeds, epoch
+        self._sizes, self._shuffles = sizes, shuffles
+
+    def locate(self, positions: Array) -> Pick:
+        sources, positions = self.mix.locate(positions + self.offset)
+        laps, indices = np.divmod(positions, self._sizes[sources])
+        if (moved := np.flatnonzero(self._shuffles[sources])).size:
+            # Within one call a source's laps lie close together, so the key stays small.
+            least = np.full(len(self._sizes), np.iinfo(np.int64).max)
+            np.minimum.at(least, sources, laps)
+            keys = ((laps - least[sources]) * len(least) + sources)[moved]
+            _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+            pairs = zip(sources[moved[first]].tolist(), laps[moved[first]].tolist(), strict=True)
+            orders = [(int(self._sizes[s]), self.seeds[s], self.epoch + lap) for s, lap in pairs]
+            indices[moved] = permutation.shuffled_each(indices[moved], orders, which)
+        return Pick(indices, positions, sources)
+
+    def substitute(self, pick: Pick, place: int, attempt: int) -> int:
+        assert pick.sources is not None
+        source = pick.sources[place]
+        size = int(self._sizes[source])
+        lap, position = divmod(int(pick.positions[place]), size)
+        return permutation.another(size, self.seeds[source], self.epoch + lap, position, attempt)

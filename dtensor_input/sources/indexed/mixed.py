@@ -1,0 +1,99 @@
+"""MixedDataset: several IndexedDatasets, interleaved by weight."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ...batches.collate import Collator
+from ...batches.signature import parse_output_signature
+from ...core.errors import check_int
+from ...order.mixing import Mix, parse_weights
+from ...order.permutation import MAX_LENGTH, check_seed
+from ...sharding.assignment import Assignment
+from ..base import PythonDataset
+from .dataset import IndexedDataset
+from .mix_source import MixedSource
+from .recipe import Recipe
+
+
+class MixedDataset(PythonDataset):
+    """Rows of several sources in fixed shares, for a DTensorDataset.
+
+    Which source and row stand at a position is computed, so every promise of IndexedDataset holds.
+    A state also loads after weights were changed, or sources added or removed.
+
+    Args:
+        sources: Names to IndexedDatasets, which bring their data, `shuffle`, `seed`, `columns`,
+            `transform` and `tf_transform`. Each is read through before any of its rows returns.
+        weights: Names to shares of the rows, at any scale; 0 is allowed. A list of
+            `(first_row, weights)`, from row 0, is a schedule.
+        seed: With its name, gives a seed to each source that has none.
+        length: Rows in an epoch, which carries on where the last one ended. None is endless.
+        source_key: Adds an int32 leaf of this name with the source's number in `sources`.
+
+    The other arguments are those of IndexedDataset.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, IndexedDataset],
+        weights: Mapping[str, float] | Sequence[tuple[int, Mapping[str, float]]],
+        *,
+        seed: int | None = None,
+        length: int | None = None,
+        source_key: str | None = None,
+        collate_fn: Callable[..., Any] | None = None,
+        collate_fn_args: Mapping[str, Any] | None = None,
+        output_signature: Any = None,
+        num_workers: int = 0,
+        max_bad_rows: int = 0,
+    ) -> None:
+        _check_sources(sources, collate_fn is not None)
+        if source_key is not None and not isinstance(source_key, str):
+            raise TypeError(f"source_key must be the name of a leaf, got {source_key!r}.")
+        if length is not None and check_int("length", length, 1) > MAX_LENGTH:
+            raise ValueError(f"length can be at most 2**62, got {length}.")
+        self._recipe = Recipe(
+            members={name: source._member for name, source in sources.items()},
+            mix=Mix(parse_weights(list(sources), weights)),
+            seed=None if seed is None else check_seed(seed),
+            length=length and int(length),
+            source_key=source_key,
+            collator=Collator(collate_fn, collate_fn_args),
+            declared=None if output_signature is None else parse_output_signature(output_signature),
+            num_workers=check_int("num_workers", num_workers, 0),
+            max_bad_rows=check_int("max_bad_rows", max_bad_rows, 0),
+        )
+        self._recipe.check_early()
+
+    def _bind(self, assignment: Assignment) -> MixedSource:
+        return MixedSource(self._recipe, assignment)
+
+
+def _check_sources(sources: Any, collates: bool) -> None:
+    if not isinstance(sources, Mapping):
+        raise TypeError(
+            f"sources must be a dict from names to IndexedDatasets, got {sources!r:.80}."
+        )
+    if not sources:
+        raise ValueError("sources is empty. A mix needs at least one.")
+    for name, source in sources.items():
+        if not isinstance(name, str):
+            raise TypeError(f"A source's name must be a string, got {name!r}.")
+        if not isinstance(source, IndexedDataset):
+            raise TypeError(
+                f"The source {name!r} is a {type(source).__name__}. Each must be an "
+                "IndexedDataset, such as IndexedDataset(data, shuffle=True)."
+            )
+        if given := source._not_for_a_mix:
+            raise ValueError(
+                f"The source {name!r} has {' and '.join(given)}. A source brings only its data, "
+                "shuffle, seed, columns, transform and tf_transform; the mix repeats it, and takes "
+                "the arguments for workers, collation and bad rows."
+            )
+        member = source._member
+        if not member.fetcher.rows.size:
+            raise ValueError(f"The source {name!r} is empty: it has 0 rows.")
+        if collates and member.tf_transform:
+            raise ValueError(
+                f"The source {name!r} has a tf_transform, which takes the place of collate_fn."
+            )

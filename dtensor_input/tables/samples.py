@@ -1,0 +1,40 @@
+"""The part of a value that goes into a fingerprint. Saved states rely on it: it may not change."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from ..batches.leaves import is_numeric
+from ..core.types import Json
+
+_MOST_DEPTH = 4
+
+
+def sample_of(value: Any, most: int = 256, depth: int = 0) -> Json:
+    """Up to `most` values from the middle of built-in data. It calls no method of a user's."""
+    kind = type(value)
+    if kind in (bool, int, float, type(None)):
+        return value
+    if kind in (str, bytes):
+        return [len(value), value[_middle(len(value), most)]]
+    if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
+        array = np.asarray(value)
+        part = array.flat[_middle(array.size, most)]
+        if is_numeric(array.dtype):
+            return part.astype(part.dtype.newbyteorder("<")).tobytes()
+        value, kind = part.tolist(), list
+    if depth == _MOST_DEPTH:
+        return None
+    if kind is dict:
+        keys = sorted(key for key in itertools.islice(value, 4096) if type(key) is str)
+        value, kind = [value[key] for key in keys], list
+    if kind in (list, tuple):
+        items = value[_middle(len(value), most // 8 or 1)]
+        return [len(value), [sample_of(item, most // 2, depth + 1) for item in items]]
+    return None
+
+
+def _middle(length: int, most: int) -> slice:
+    start = max(length - most, 0) // 2
+    return slice(start, start + most)
