@@ -143,10 +143,10 @@ class MixedSource(TableSource):
         width = max(map(len, self.tables))
         shares, positions = schedule.mix.stage(row).shares.fractions, schedule.mix.positions(row)
         for name, size, share, at in zip(self.tables, self._sizes, shares, positions, strict=True):
-            pace = f"one every {size / share:,.0f} rows" if share else "no more at this weight"
+            pace = f", one in {size / share:,.0f} rows" if share else ""
             lines.append(
-                f"  {name:{width}}  {size:>13,} rows  share {100 * share:7.4g}%  "
-                f"{at / size:.2f} laps so far, {pace}"
+                f"{name:{width}} {size:>11,} rows, share {100 * share:.4g}%, "
+                f"{at / size:.2f} laps{pace}"
             )
         return "\n".join(lines)
 
