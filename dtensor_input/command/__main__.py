@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ..config.job import ConfigError
 from .output import STDOUT, CommandError, fill_closed_streams, say
 
-SUBCOMMANDS = ["launch", "serve", "worker", "status", "plan"]
+SUBCOMMANDS = ["launch", "serve", "worker", "status", "plan", "index"]
 TAKE_A_COMMAND = ["launch"]
 
 

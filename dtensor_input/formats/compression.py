@@ -72,6 +72,9 @@ def contents(files: Sequence[File], compression: str | None, cache: str) -> list
         kind = compression
         if kind == "infer":
             kind = _SUFFIXES.get(split_suffix(file.name)[1][1:].lower())
+            # Such a name is as often given to a file whose columns are compressed.
+            if kind and ".parquet." in file.name[-16:].lower() and read_at(file, 0, 4) == b"PAR1":
+                kind = None
         found.append(Unpacked(file, kind, cache) if kind else file)
     entries = [content.entry for content in found if isinstance(content, Unpacked)]
     fill(entries, f"Unpacking {len(entries)} files", min(cores(), 16))
