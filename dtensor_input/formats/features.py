@@ -41,7 +41,13 @@ class Features:
         self.flat = not any(getattr(feature, "partitions", ()) for feature in features.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._features,)
+        # The classes of partitions cannot be pickled, so they go by name.
+        features, partitions = dict(self._features), {}
+        for name, feature in self._features.items():
+            if isinstance(feature, tf.io.RaggedFeature):
+                partitions[name] = [(type(part).__name__, *part) for part in feature.partitions]
+                features[name] = feature._replace(partitions=())
+        return _unpickle, (features, partitions)
 
     def __repr__(self) -> str:
         with np.printoptions(threshold=1 << 62):
@@ -111,3 +117,10 @@ class Features:
 
         function = tf.function(parse, autograph=False)
         return function.get_concrete_function(tf.TensorSpec([None], tf.string))
+
+
+def _unpickle(features: dict[str, Any], partitions: dict[str, list[Any]]) -> Features:
+    for name, parts in partitions.items():
+        made = [getattr(tf.io.RaggedFeature, kind)(value) for kind, value in parts]
+        features[name] = features[name]._replace(partitions=tuple(made))
+    return Features(features)

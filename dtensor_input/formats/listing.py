@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .stores import Store
 
 _SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+)[^/]*)")
+_LONGEST_RANGE = 1_000_000
 _BLOCK = 1024  # names that are looked up at once, so that a mistyped range fails soon
 
 
@@ -57,6 +58,9 @@ class Finder:
             raise TypeError(f"files must hold paths or URLs, got {entry!r:.60}.")
         names: Iterable[str] = [text := os.fsdecode(entry)]
         if "{" in text and text.count("{") == text.count("}") and not os.path.lexists(text):
+            for first, last in re.findall(r"\{(\d+)\.\.(\d+)", text):
+                if abs(int(last) - int(first)) > _LONGEST_RANGE:
+                    raise ValueError(f"{text} has a range of over {_LONGEST_RANGE:,} names.")
             names = braceexpand.braceexpand(text, escape=False)
         for name in names:
             name = re.sub(r"^(file|local)://", "", name)
@@ -128,5 +132,5 @@ def _warn_of_gaps(files: Sequence[File]) -> None:
             warnings.warn(
                 f"Only {len(numbers)} of a set of {count} files are read: "
                 f"{start}{absent:0{digits}}{end} is not among them.",
-                stacklevel=4,
+                stacklevel=5,
             )

@@ -86,7 +86,7 @@ def test_the_fingerprint_follows_content_and_not_place(kind, tmp_path):
 def test_the_fingerprint_is_pinned(tmp_path):
     """Saved states hold it."""
     (tmp_path / "a").write_text("".join(f'{{"id": {n}}}\n' for n in range(999)))
-    assert di.read_jsonl(tmp_path / "a").fingerprint() == "PIN"
+    assert di.read_jsonl(tmp_path / "a").fingerprint() == "951696d4df89ceca0b42a366baf8398b"
 
 
 @pytest.mark.parametrize("kind", sorted(set(WRITERS) - {"parquet"}))

@@ -1,4 +1,5 @@
 import os
+import zipfile
 
 import fsspec
 import pytest
@@ -43,7 +44,8 @@ def test_a_table_survives_a_change_of_folder(names, monkeypatch):
     ("files", "error", "message"),
     [
         (["a-0", "none-*"], FileNotFoundError, r"none-\*"),
-        ("a-{0..99999999}", FileNotFoundError, "a-2"),
+        ("a-{0..9999}", FileNotFoundError, "a-2"),
+        ("a-{0..99999999}", ValueError, "over 1,000,000"),
         ("sub", FileNotFoundError, r"folder.*sub/\*"),
         ("broken*", FileNotFoundError, "link.*broken"),
         ("pipe", ValueError, "pipe or a device"),
@@ -71,6 +73,7 @@ def test_a_set_that_lacks_a_member_gets_a_warning(names):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.filterwarnings("ignore")  # fsspec leaves a zip file open.
 def test_other_file_systems_of_fsspec(tmp_path):
     memory, root = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
     memory.pipe({f"{root}/{n}.jsonl": b'{"n": %d}' % n for n in (2, 1)})
@@ -80,6 +83,6 @@ def test_other_file_systems_of_fsspec(tmp_path):
     with pytest.raises(di.InputError, match=f"{root}/1.jsonl has changed"):
         table[0]
 
-    with fsspec.open(f"zip://in/a.jsonl::{tmp_path}/a.zip", "wb") as file:
-        file.write(b'{"n": 3}')
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("in/a.jsonl", '{"n": 3}')
     assert list(di.read_jsonl(f"zip://in/*.jsonl::{tmp_path}/a.zip")) == [{"n": 3}]

@@ -26,7 +26,8 @@ def test_rows_are_pyarrows_own(tmp_path):
     path = write(
         tmp_path / "a.parquet.gzip", {"row_group_size": 2, "compression": "gzip"}, **columns
     )
-    assert plain(table := di.read_parquet(path)) == pq.read_table(path).to_pylist()
+    table = di.read_parquet(path)
+    assert plain(table) == pq.read_table(path).to_pylist()
     assert table[0]["n"].dtype == np.int16
     assert list(di.read_parquet(path, ["kind", "n"])[1].items()) == [("kind", "y"), ("n", 1)]
     ids = pickle.loads(pickle.dumps(table.column("ids")))
