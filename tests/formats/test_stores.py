@@ -1,0 +1,158 @@
+"""Files over HTTP and in S3, from servers on loopback."""
+
+import gzip
+import itertools
+import logging
+import os
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+import dtensor_input as di
+from dtensor_input.core.errors import DataError
+from tests.formats.servers import Server
+from tests.formats.writers import plain, read, write_megatron, write_set
+from tests.support.commands import free_ports
+
+
+@pytest.fixture
+def server(tmp_path):
+    with Server(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """A client, and the options that reach the same server."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_CONFIG_FILE", os.devnull)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setattr(logging.getLogger("werkzeug"), "disabled", True)
+        import s3fs
+        from moto.server import ThreadedMotoServer
+
+        moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        moto.start()
+        url = "http://{}:{}".format(*moto.get_host_and_port())
+        options = {"key": "dummy", "secret": "dummy", "endpoint_url": url}
+        client = s3fs.S3FileSystem(**options)
+        client.mkdir("bucket")
+        yield client, options
+        moto.stop()
+
+
+def test_a_store_that_fails_every_request_once(kind, server, tmp_path, monkeypatch):
+    # So a scan takes many requests, and fails between members too.
+    monkeypatch.setattr("dtensor_input.formats.files._REMOTE_CHUNK", 2048)
+    rows = write_set(kind, tmp_path, [6, 0, 5])
+    (tmp_path / "data-3").touch()
+    seen, faults = set(), itertools.cycle(["drop", 503, "cut", 429, 500])
+
+    def once(*request):
+        seen.symmetric_difference_update([request])
+        return next(faults) if request in seen else None
+
+    server.fault = once
+    table = read(kind, server.url + "/data-{0..3}?token=secret")
+    assert plain(table) == plain(pickle.loads(pickle.dumps(table))) == rows
+    assert table.fingerprint() == read(kind, tmp_path / "data-*").fingerprint()
+    assert table.places(np.array([6])) == [(server.url + "/data-2", 0)]
+
+
+def test_a_request_that_gets_no_answer_is_made_again(server, tmp_path):
+    rows = write_set("jsonl", tmp_path, [3])
+    faults = iter(["stall"])
+    server.fault = lambda *_: next(faults, None)
+    assert list(di.read_jsonl(server.url + "/data-0", timeout=4)) == rows
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (503, "could not be read in 0.5 s"),
+        ("stall", "could not be read in 0.5 s .no answer"),
+        ("drop", "could not be read"),
+        (403, "cannot be read.*403"),
+        ("whole", "ignores requests for a range"),
+    ],
+)
+def test_a_store_that_stays_away_is_no_bad_row(fault, message, server, tmp_path):
+    write_set("jsonl", tmp_path, [3])
+    url = server.url + "/data-0"
+    table = di.read_jsonl(url + "?token=secret")
+    table.shards[0].content.store._timeout = 0.5
+    server.fault = lambda *_: fault
+    for use in (lambda: table[1], lambda: di.read_jsonl(url, timeout=0.5)):
+        with pytest.raises(di.InputError, match=f"{url} {message}") as caught:
+            use()
+        assert not isinstance(caught.value, DataError) and "secret" not in str(caught.value)
+
+
+def test_no_server_and_no_file(server):
+    with pytest.raises(di.InputError, match="/a could not be read"):
+        di.read_jsonl(f"http://127.0.0.1:{free_ports(1)[0]}/a", timeout=0.2)
+    with pytest.raises(FileNotFoundError, match=server.url + "/a"):
+        di.read_jsonl(server.url + "/a")
+
+
+def test_a_batch_is_asked_for_at_once_and_nothing_else(server, tmp_path):
+    rows = write_set("tfrecord", tmp_path, [300, 300])
+    table, picks = di.read_tfrecord(server.url + "/data-{0,1}"), range(0, 576, 9)
+    together = threading.Barrier(len(picks), timeout=60)
+    server.fault, server.sent = lambda *_: [together.wait(), None][1], []
+    assert table.__getitems__(picks) == [rows[pick] for pick in picks]
+    assert sorted(server.sent) == sorted(len(rows[pick]) + 16 for pick in picks)
+    server.fault, server.sent = lambda *_: None, []
+    assert table.__getitems__(range(290, 310)) == rows[290:310]
+    assert len(server.sent) == 2
+
+
+def test_a_file_that_changes_on_a_server(server, tmp_path):
+    (path := tmp_path / "a").write_text('{"n": 1}\n{"n": 22}')
+    table = di.read_jsonl(server.url + "/a")
+    server.versioned = False
+    assert di.read_jsonl(server.url + "/a")[0] == {"n": 1}
+    path.write_text('{"n": 22}\n{"n": 1}')
+    os.utime(path, (1, 1))
+    assert di.read_jsonl(server.url + "/a")[0] == {"n": 22}
+    server.versioned = True
+    for harm in (lambda: None, lambda: path.write_text(""), path.unlink):
+        harm()
+        with pytest.raises(di.InputError, match="/a has changed"):
+            table[1]
+
+
+def test_s3(kind, s3, tmp_path):
+    client, options = s3
+    rows = write_set(kind, tmp_path, [5, 0, 4])
+    files = {f"bucket/{kind}/{path.name}": path.read_bytes() for path in tmp_path.iterdir()}
+    client.pipe({**files, f"bucket/{kind}/z.gz": gzip.compress(files[f"bucket/{kind}/data-0"])})
+    table = read(kind, f"s3://bucket/{kind}/*", storage_options=options)
+    assert plain(pickle.loads(pickle.dumps(table))) == rows + rows[:5]
+    assert table.places(np.array([5])) == [(f"s3://bucket/{kind}/data-2", 0)]
+    listed = read(kind, f"s3://bucket/{kind}/{{data-{{0..2}},z.gz}}", storage_options=options)
+    assert listed.cache_key() == table.cache_key()
+
+
+def test_s3_through_a_worker_and_a_change(s3, tmp_path, mesh):
+    client, options = s3
+    write_megatron(tmp_path / "a.bin", [[[n, n]] for n in range(8)])
+    client.pipe({f"bucket/pair/{path.name}": path.read_bytes() for path in tmp_path.iterdir()})
+    table = di.read_tokens("s3://bucket/pair/a", storage_options=options)
+    data = di.IndexedDataset(table, num_workers=1)
+    dataset = di.DTensorDataset(data, mesh=mesh, global_batch_size=8, batch_dim="batch")
+    assert [di.to_numpy(batch).tolist() for batch in dataset] == [[[n, n] for n in range(8)]]
+    dataset.close()
+    for data in (bytes(32), b"x"):
+        client.pipe("bucket/pair/a.bin", data)
+        with pytest.raises(di.InputError, match=r"s3://bucket/pair/a\.bin has changed"):
+            table[7]
+    for name in ("s3://bucket/pair/b", "s3://bucket/none/*", "s3://no-bucket/*"):
+        with pytest.raises(FileNotFoundError, match=name.rstrip("*")):
+            di.read_tokens(name, storage_options=options)
