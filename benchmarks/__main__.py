@@ -14,7 +14,7 @@ from pathlib import Path
 
 from .harness import HEADINGS, Result, show
 
-NAMES = ("one_client", "cluster", "python_sources", "resume", "scale")
+NAMES = ("one_client", "cluster", "python_sources", "files", "files_at_scale", "resume", "scale")
 DOCS = Path(__file__).parent.parent / "docs"
 
 
