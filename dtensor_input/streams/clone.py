@@ -31,7 +31,7 @@ def clone(stream: Any, state: Any) -> tuple[Any, bool]:
     orders = {id(value): (-id(value), value) for value in pickler.shared if _may_be_order(value)}
     own = {number: value.copy() for number, value in orders.values()}
     closures = _Closures(pickler.memo.copy() | orders)
-    shared = [own.get(-id(value), closures.twin(value)) for value in pickler.shared]
+    shared = [own.get(-id(value), closures.rebind(value)) for value in pickler.shared]
     unpickler = _Unpickler(pickler.file, shared)
     copy = unpickler.load()
     closures.fill(unpickler.memo.copy() | own)
@@ -51,23 +51,23 @@ class _Closures:
 
     def __init__(self, copied: dict[int, tuple[int, Any]]) -> None:
         self._copied = copied  # by id: its number in the pickle, and itself
-        self._twins: dict[int, types.FunctionType] = {}
+        self._rebound: dict[int, types.FunctionType] = {}
         self._cells: dict[int, tuple[types.CellType, Any]] = {}
         self._unfilled: list[tuple[types.FunctionType, types.FunctionType]] = []
 
-    def twin(self, value: Any) -> Any:
+    def rebind(self, value: Any) -> Any:
         """`value`, or for a function that holds a part of the stream, one for `fill` to finish."""
         if not (isinstance(value, types.FunctionType) and self._moves(value, set())):
             return value
-        if id(value) not in self._twins:
+        if id(value) not in self._rebound:
             cells = tuple(map(self._cell, value.__closure__ or ()))
-            twin = types.FunctionType(value.__code__, value.__globals__, closure=cells)
-            vars(twin).update(vars(value))
-            self._twins[id(value)] = twin
-            self._unfilled.append((value, twin))
+            bound = types.FunctionType(value.__code__, value.__globals__, closure=cells)
+            vars(bound).update(vars(value))
+            self._rebound[id(value)] = bound
+            self._unfilled.append((value, bound))
             for held in _held(value):
-                self.twin(held)
-        return self._twins[id(value)]
+                self.rebind(held)
+        return self._rebound[id(value)]
 
     def fill(self, copies: dict[int, Any]) -> None:
         def moved(value: Any) -> Any:
@@ -75,13 +75,13 @@ class _Closures:
                 return copies[self._copied[id(value)][0]]
             if isinstance(value, _METHODS) and id(value.__self__) in self._copied:
                 return getattr(moved(value.__self__), value.__name__)
-            return self._twins.get(id(value), value)
+            return self._rebound.get(id(value), value)
 
         for cell, value in self._cells.values():
             cell.cell_contents = moved(value)
-        for function, twin in self._unfilled:
-            twin.__defaults__ = tuple(map(moved, function.__defaults__ or ()))
-            twin.__kwdefaults__ = {k: moved(v) for k, v in (function.__kwdefaults__ or {}).items()}
+        for function, bound in self._unfilled:
+            bound.__defaults__ = tuple(map(moved, function.__defaults__ or ()))
+            bound.__kwdefaults__ = {k: moved(v) for k, v in (function.__kwdefaults__ or {}).items()}
 
     def _moves(self, value: Any, seen: set[int]) -> bool:
         if not isinstance(value, types.FunctionType):

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import sys
+import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -11,8 +12,9 @@ from ..batches.collate import blame, detach
 from ..core.errors import InputError
 from ..core.types import is_a
 from ..state import delta
+from . import digests
 from .clone import clone
-from .state import Origin, Position, State
+from .state import PassStart, Position, State
 
 
 def has_state(value: Any) -> bool:
@@ -21,6 +23,16 @@ def has_state(value: Any) -> bool:
     if is_a(value, "torchdata.nodes", "Loader"):
         return False
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _state_holder(iterator: Any) -> Any:
+    """What has the two methods for `iterator`, or None. Grain's go by other names."""
+    if has_state(iterator):
+        return iterator
+    save, load = (getattr(iterator, name, None) for name in ("get_state", "set_state"))
+    if callable(save) and callable(load):
+        return types.SimpleNamespace(state_dict=save, load_state_dict=load)
+    return None
 
 
 class Shard:
@@ -39,16 +51,18 @@ class Shard:
         self._generator: weakref.ref[Any] | None = None
         # The pass that `peek` began, and what it read.
         self._peeked: tuple[Cursor, list[Any], int] | None = None
+        # The epoch and the digests of those rows, which a load then need not read again.
+        self.peeked_head: tuple[int, digests.Digests] | None = None
 
     def __reduce__(self) -> Any:
         return Shard, (self.index, self.stream)
 
-    def first_origin(self) -> Origin:
+    def first_origin(self) -> PassStart:
         """The stream as the user gave it."""
         if not self.resumes or _is_hugging_face(self.stream):
-            return Origin({})
+            return PassStart({})
         try:
-            return Origin({"shard": delta.snapshot(self.stream.state_dict())})
+            return PassStart({"shard": delta.snapshot(self.stream.state_dict())})
         except Exception as error:
             raise blame(error, f"state_dict() of shard {self.index}")  # noqa: B904
 
@@ -58,6 +72,7 @@ class Shard:
             origin = self.first_origin()
             cursor = self.begin(0, Position(origin), count)
             examples = cursor.take(count)
+            self.peeked_head = 0, digests.of_rows(examples)
             if has_state(self.stream):
                 del cursor
                 self._rewound(origin)  # puts back what the copies share, such as an open file
@@ -65,6 +80,26 @@ class Shard:
             self._peeked = cursor, examples, count
         # A collate_fn may change them.
         return list(map(detach, self._peeked[1]))
+
+    def head(self, epoch: int, state: State, count: int) -> digests.Digests | None:
+        """Reads the first rows of a copy that is given `state`. None if that cannot be done."""
+        stateful = has_state(self.stream)
+        try:
+            given = delta.snapshot(self.stream.state_dict()) if stateful else None
+            stream, entangled = clone(self.stream, given)
+            if self.one_shot or (entangled and not stateful):
+                return None
+            try:
+                if state:
+                    self._load_if_other(stream, state, entangled)
+                self._set_epoch(stream, epoch)
+                rows = Cursor(self, stream, iter(stream), {})
+                return digests.of_rows(rows.take(min(count, digests.HEAD_ROWS)))
+            finally:
+                if entangled and state:
+                    stream.load_state_dict(given)  # puts back what the copies share
+        except Exception:  # as when the first rows are damaged, or were deleted once read
+            return None
 
     def forget_peek(self) -> None:
         if not self.one_shot:
@@ -89,7 +124,7 @@ class Shard:
         self._set_epoch(stream, epoch)
         return Cursor(self, stream, self._iterate(stream), position.origin.state)
 
-    def _rewound(self, origin: Origin) -> Any:
+    def _rewound(self, origin: PassStart) -> Any:
         if not has_state(self.stream):
             return self.stream
         if origin.state and origin.epoch is not None:
@@ -98,11 +133,13 @@ class Shard:
             cursor.skip(sys.maxsize)
             return cursor.stream
         stream, entangled = clone(self.stream, self.stream.state_dict())
-        if origin.state and (
-            entangled or delta.diff(origin.state["shard"], stream.state_dict())[1]
-        ):
-            self._load(stream, origin.state, "shard")
+        if origin.state:
+            self._load_if_other(stream, origin.state, entangled)
         return stream
+
+    def _load_if_other(self, stream: Any, state: State, entangled: bool) -> None:
+        if entangled or delta.diff(state["shard"], stream.state_dict())[1]:
+            self._load(stream, state, "shard")
 
     def _resume(self, epoch: int, position: Position) -> "Cursor":
         stream, state = self.stream, position.state
@@ -118,13 +155,13 @@ class Shard:
     def _load(self, target: Any, state: State, part: str) -> None:
         if part not in state:
             return
-        if not has_state(target):
+        if (holder := _state_holder(target)) is None:
             raise ValueError(
                 f"The state of shard {self.index} came from a {part} with state_dict() and "
                 f"load_state_dict(), which this {type(target).__name__} lacks."
             )
         # A copy, since the stream may go on to change it in place.
-        target.load_state_dict(delta.snapshot(state[part]))
+        holder.load_state_dict(delta.snapshot(state[part]))
 
     def _set_epoch(self, stream: Any, epoch: int) -> None:
         if self.has_epochs:
@@ -155,8 +192,8 @@ class Cursor:
         self._examples: Iterator[Any] = map(next, itertools.repeat(iterator))
         self._resumes = shard.resumes
         self._holders = {"shard": stream} if shard.resumes else {}
-        if iterator is not stream and has_state(iterator):
-            self._holders["iterator"] = iterator
+        if iterator is not stream and (holder := _state_holder(iterator)) is not None:
+            self._holders["iterator"] = holder
         self.has_state = bool(self._holders)
         self._sent = state
         # For a pass that ends within its first batch: the changes as of its first row.

@@ -8,12 +8,21 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..core.types import Json
 from ..state import delta, values
+from .digests import Digests
 
 # A snapshot of the states of a shard and of its iterator, under "shard" and "iterator".
 State: TypeAlias = dict[str, Any]
 
 
-class Origin(NamedTuple):
+class Head(NamedTuple):
+    """The first rows of a shard's first pass, by which it is known again."""
+
+    epoch: int
+    state: State  # that they were read from
+    digests: Digests
+
+
+class PassStart(NamedTuple):
     """What a shard's pass starts from."""
 
     state: State
@@ -22,12 +31,13 @@ class Origin(NamedTuple):
     # That epoch's pass. A worker that still has the stream it ended need not load `state`.
     token: int | None = None
     had_rows: bool = False
+    head: Head | None = None
 
 
 class Position(NamedTuple):
     """A shard after its last full batch."""
 
-    origin: Origin
+    origin: PassStart
     rows: int = 0
     state: State = {}  # noqa: RUF012  (a snapshot is never changed)
     fingerprint: str | None = None  # of the last batch, where there is no state
@@ -49,7 +59,7 @@ class Progress(NamedTuple):
 
 
 @dataclasses.dataclass
-class Ledger:
+class PassRecord:
     """The progress of one pass, as the training loop has seen it."""
 
     epoch: int
@@ -58,7 +68,7 @@ class Ledger:
     ahead: collections.deque[Progress] = dataclasses.field(default_factory=collections.deque)
     finished: bool = False
 
-    def origins(self, epoch: int, first: Sequence[Origin]) -> list[Origin]:
+    def origins(self, epoch: int, first: Sequence[PassStart]) -> list[PassStart]:
         """What `epoch` starts from after this pass. How far workers read ahead has no say."""
         # To see the end, the loop has read exactly one step more than it was handed.
         progress = self.ahead[0] if self.finished and self.ahead else self.committed
@@ -66,12 +76,13 @@ class Ledger:
         for position, given in zip(progress.positions, first, strict=True):
             origin, has_rows = position.origin, bool(position.rows or position.leftover)
             if has_rows and position.leftover is not None and epoch > self.epoch:
-                origin = Origin(
+                origin = PassStart(
                     position.state if "shard" in position.state else {}, self.epoch, self.token
                 )
             if origin.epoch is not None and epoch <= origin.epoch:
                 origin = given
-            origins.append(origin._replace(had_rows=has_rows or position.origin.had_rows))
+            had_rows = has_rows or position.origin.had_rows
+            origins.append(origin._replace(had_rows=had_rows, head=position.origin.head))
         return origins
 
 
@@ -81,6 +92,11 @@ def dump(progress: Progress, indices: Sequence[int], encode: values.Encoder) -> 
     for index, position in zip(indices, progress.positions, strict=True):
         origin, name = position.origin, f"shards[{index}].state"
         state = position.base if position.leftover is None else position.state
+        head = origin.head and {
+            "epoch": origin.head.epoch,
+            "changes": encode(delta.diff(origin.state, origin.head.state)[1], name),
+            "digests": dict(origin.head.digests),
+        }
         shards.append(
             {
                 "index": index,
@@ -94,6 +110,7 @@ def dump(progress: Progress, indices: Sequence[int], encode: values.Encoder) -> 
                     # As changes, so that what the two states share is saved once.
                     "changes": encode(delta.diff(state, origin.state)[1], name),
                 },
+                "head": head,
             }
         )
     return {
@@ -145,16 +162,17 @@ def load(data: Json, indices: Sequence[int], count: int, step: int) -> Progress:
 def _position(data: Json) -> Position:
     origin = _field(data, "origin", dict)
     state = _state(values.decode(_field(data, "state", dict)))
-    changes = values.decode(_field(origin, "changes", list))
-    try:
-        start = delta.apply(state, changes)
-    except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as fault:
-        raise ValueError(f"The stream's state has a malformed origin: {fault!r}.") from None
+    start, head = _changed(state, origin), None
+    if (saved := data.get("head")) is not None:
+        digests = _field(saved, "digests", dict)
+        digests = {name: _field(digests, name, int) for name in digests}
+        head = Head(_field(saved, "epoch", int), _changed(start, saved), digests)
     position = Position(
-        Origin(
-            _state(start),
+        PassStart(
+            start,
             _field(origin, "epoch", int, optional=True),
             had_rows=_field(origin, "had_rows", bool),
+            head=head,
         ),
         _field(data, "rows", int),
         state,
@@ -164,6 +182,14 @@ def _position(data: Json) -> Position:
     if position.rows and not (state or position.fingerprint):
         raise ValueError(f"Shard {data['index']} was saved with neither state nor fingerprint.")
     return position
+
+
+def _changed(state: State, data: Json) -> State:
+    changes = values.decode(_field(data, "changes", list))
+    try:
+        return _state(delta.apply(state, changes))
+    except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as fault:
+        raise ValueError(f"The stream's state has malformed changes: {fault!r}.") from None
 
 
 def _state(value: Any) -> State:

@@ -47,7 +47,7 @@ def _die_with(parent: int) -> None:
 def _serve(channel: Channel, descriptor: int) -> None:
     broken, codec, slots = None, Codec(), Slots()
     try:
-        handler, classes = program.load(descriptor)
+        handler, classes = program.load(descriptor, channel.receive())
         codec = Codec(classes)
     except BaseException as error:
         error.add_note("Raised while a worker unpickled the data and its functions.")

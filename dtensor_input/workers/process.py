@@ -74,6 +74,7 @@ class Process:
         finally:
             theirs.close()
         self.pid = self._popen.pid
+        self._channel.post(spec.program.unshared)
 
     def wait_until_ready(self) -> None:
         self._channel.receive()

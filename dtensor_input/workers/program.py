@@ -10,7 +10,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
 import numpy as np
@@ -20,6 +20,7 @@ from . import memory
 from .files import Mappings, check_same, inode_of
 
 _FOOTER = 8
+_PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
 
 class Program:
@@ -28,32 +29,48 @@ class Program:
     def __init__(self, handler: Any) -> None:
         self.descriptor = memory.nameless_file()
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        arrays: list[pickle.PickleBuffer] = []
-        with open(self.descriptor, "wb", closefd=False) as file:
-            pickler = _Pickler(file, arrays)
-            try:
-                pickler.dump(handler)
-                self.classes = list(pickler.classes)
-                pickler.dump(self.classes)
-            except OSError:
-                raise
-            except Exception as fault:
-                raise TypeError(
-                    f"Workers need a copy of the data and its functions, and pickling failed: "
-                    f"{fault}. Open files, locks and generators where they are first used, not "
-                    "in __init__, or use num_workers=0."
-                ) from fault
-            spans = []
-            for array in arrays:
-                start = file.seek(memory.aligned(file.tell()))
-                spans.append((start, start + file.write(array.raw())))
-            index = file.tell()
-            file.write(pickle.dumps((spans, sys.argv)) + index.to_bytes(_FOOTER, "little"))
+        # The bytes to send to each worker, if the file cannot hold them, as under `ulimit -f`.
+        self.unshared = b""
+        try:
+            with open(self.descriptor, "wb", closefd=False) as file:
+                self.classes = _dump(handler, file)
+        except OSError:
+            os.ftruncate(self.descriptor, 0)
+            self.classes = _dump(handler, buffer := io.BytesIO())
+            self.unshared = buffer.getvalue()
 
 
-def load(descriptor: int) -> tuple[Any, list[type]]:
+def _dump(handler: Any, file: BinaryIO) -> list[type]:
+    arrays: list[pickle.PickleBuffer] = []
+    pickler = _Pickler(file, arrays)
+    try:
+        pickler.dump(handler)
+        classes = list(pickler.classes)
+        pickler.dump(classes)
+    except OSError:
+        raise
+    except Exception as fault:
+        raise TypeError(
+            f"Workers need a copy of the data and its functions, and pickling failed: {fault}. "
+            "Open files, locks and generators where they are first used, not in __init__, or use "
+            "num_workers=0."
+        ) from fault
+    spans = []
+    for array in arrays:
+        start = file.seek(memory.aligned(file.tell()))
+        spans.append((start, start + file.write(array.raw())))
+    index = file.tell()
+    file.write(pickle.dumps((spans, sys.argv)) + index.to_bytes(_FOOTER, "little"))
+    return classes
+
+
+def load(descriptor: int, unshared: bytearray) -> tuple[Any, list[type]]:
     """In a worker: the handler, and the classes that match `Program.classes`."""
-    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+    if unshared:
+        mapping = mmap.mmap(-1, len(unshared), access=mmap.ACCESS_COPY)
+        mapping[:] = unshared
+    else:
+        mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
     os.close(descriptor)
     data = memoryview(mapping)
     spans, sys.argv = pickle.loads(data[int.from_bytes(data[-_FOOTER:], "little") :])
@@ -62,7 +79,7 @@ def load(descriptor: int) -> tuple[Any, list[type]]:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BufferedWriter, arrays: list[pickle.PickleBuffer]) -> None:
+    def __init__(self, file: BinaryIO, arrays: list[pickle.PickleBuffer]) -> None:
         super().__init__(file, protocol=5, buffer_callback=arrays.append)
         self.classes: list[type] = []
         self._mappings = functools.cache(Mappings)
@@ -99,10 +116,16 @@ def _copy_unless_importable(name: str) -> None:
     specs = (f.find_spec(package, None) for f in sys.meta_path if hasattr(f, "find_spec"))
     spec = next(filter(None, specs), None)
     shadowed = spec and spec.has_location and name == package and spec.origin != file
-    # pytest loads test files under names of its own making.
-    is_test = "@pytest_ar" in vars(module) and "test" in name.rpartition(".")[2]
-    if spec is None or shadowed or is_test:
+    if spec is None or shadowed or _came_through_a_hook(module):
         cloudpickle.register_pickle_by_value(module)
+
+
+def _came_through_a_hook(module: types.ModuleType) -> bool:
+    """Whether the user's own file was loaded by an import hook, which workers do not have."""
+    loader, file = vars(module).get("__loader__"), vars(module).get("__file__") or ""
+    is_hook = not isinstance(loader, type) and any(loader is hook for hook in sys.meta_path)
+    installed = not _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
+    return bool(file) and is_hook and not installed
 
 
 def _place_on_disk(array: Array, mappings: Callable[[], Mappings]) -> tuple[Any, ...] | None:

@@ -1,6 +1,8 @@
 """Streams of examples, in shards, as a source for DTensorDataset."""
 
+import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,13 +12,16 @@ from ...core.errors import InputError, check_int
 from ...core.types import Json, is_a
 from ...sharding.assignment import Assignment
 from ...state.format import Saved
+from ...streams import digests
 from ...streams import state as stream_state
-from ...streams.loader import Loader, namer
+from ...streams.handler import ShardHandler, namer
 from ...streams.shard import Shard, has_state
-from ...streams.state import Ledger, Position, Progress
+from ...streams.state import PassRecord, Position, Progress
 from ...workers.driver import make_pool
+from ...workers.inline import run_here
 from ..base import PythonDataset, Reader, Source
-from .reader import Group, StreamReader
+from .check import HeadCheck
+from .reader import ShardSet, StreamReader
 
 _TABLES = [("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table", "RecordBatch")]
 
@@ -91,10 +96,10 @@ def _checked_shards(streams: Any, num_workers: int) -> list[Shard]:
                 f"{name} is a one-shot {type(stream).__name__}, which cannot be sent to a worker. "
                 "Pass an object whose __iter__ makes the generator, or use num_workers=0."
             )
-        twin = seen.setdefault(id(stream), shard.index)
-        if twin != shard.index and hasattr(stream, "__next__") and not has_state(stream):
+        first = seen.setdefault(id(stream), shard.index)
+        if first != shard.index and hasattr(stream, "__next__") and not has_state(stream):
             raise ValueError(
-                f"{name} is the same iterator as shards[{twin}], so each would take the other's "
+                f"{name} is the same iterator as shards[{first}], so each would take the other's "
                 "rows. Give every shard an object of its own."
             )
     return shards
@@ -111,30 +116,35 @@ class _StreamSource(Source):
                 f"groups, and each needs one of its own. Split the data into {groups} or more."
             )
         shards, count = self._all[assignment.group :: groups], len(assignment.rows)
-        self._first = [shard.first_origin() for shard in shards]
-        self._ledger: Ledger | None = None
-        self._timeout = assignment.timeout
+        first = {s.index: run_here(Shard.first_origin, s, f"shard {s.index}") for s in shards}
+        self._record: PassRecord | None = None
+        self._assignment = assignment
         self._tokens = itertools.count()
-        loader = Loader(shards, count, dataset._collator)
+        self._file_order = groups > 1 and digests.file_order([s.stream for s in self._all])
+        handler = ShardHandler(shards, count, dataset._collator)
         workers = min(dataset._num_workers, len(shards)) if assignment.reads else 0
         # First, so that workers get the shards before the peek, and start while it reads.
-        pool = make_pool(loader, workers, exclusive=True)
+        pool = make_pool(handler, workers, exclusive=True)
         try:
             if dataset._declared is not None:
                 signature = Signature.declared(dataset._declared, assignment)
             else:
-                signature = _infer([*shards, *self._all], dataset._collator, assignment)
+                infer = functools.partial(_infer, dataset._collator, assignment)
+                signature = run_here(infer, [*shards, *self._all], "the first batch")
         except BaseException:
             pool.close()
             raise
         for shard in self._all:
             if workers or not assignment.reads or shard.index % groups != assignment.group:
                 shard.forget_peek()
-        self._group = Group(shards, count, assignment.keeps_partial, signature, pool)
+        self._group = ShardSet(shards, first, count, assignment.keeps_partial, signature, pool)
         self.element = signature.element
 
     def identity(self) -> dict[str, Json]:
         return {"kind": "stream", "shards": len(self._all)}
+
+    def hints(self) -> dict[str, Json]:
+        return {"the order of the shards' files": self._file_order}
 
     def summary(self) -> str:
         workers = self._group.pool.num_workers
@@ -144,24 +154,43 @@ class _StreamSource(Source):
         )
 
     def open(self, epoch: int, saved: Saved | None = None) -> Reader:
-        group = self._group
-        if saved is None:
-            progress = self._start_of(epoch)
-        else:
-            indices = [shard.index for shard in group.shards]
-            progress = stream_state.load(saved.state, indices, group.count, saved.step)
-        ledger = Ledger(epoch, next(self._tokens), progress)
-        reader = StreamReader(group, ledger)
         if saved is not None:
-            _restore(reader, self._timeout)
-        self._ledger = ledger
+            return self._restore(epoch, saved)
+        self._record = PassRecord(epoch, next(self._tokens), self._start_of(epoch))
+        return StreamReader(self._group, self._record)
+
+    def _restore(self, epoch: int, saved: Saved) -> Reader:
+        group, timeout, strict = self._group, self._assignment.timeout, self._assignment.check_data
+        progress = stream_state.load(saved.state, list(group.first), group.count, saved.step)
+        progress, changed = HeadCheck(group, self._all, timeout)(progress, strict)
+        record = PassRecord(epoch, next(self._tokens), progress)
+        reader = StreamReader(group, record)
+        try:
+            reader.restore(timeout, strict)
+        except BaseException as error:
+            reader.close()
+            if isinstance(error, ValueError | InputError) or not isinstance(error, Exception):
+                raise
+            where = " ".join(getattr(error, "__notes__", ()))
+            raise ValueError(
+                f"The shards could not resume from the state: {error!r}. {where}"
+            ) from error
+        if changed and strict:
+            warnings.warn(
+                f"The state may be from other data: the first rows of shards {changed!r:.200} are "
+                "not what they were when it was saved, so rows may be skipped or repeated. If the "
+                "change is meant, pass check_data=False.",
+                stacklevel=2,
+            )
+        self._record = record
         return reader
 
     def state_at_start(self, epoch: int) -> Json:
         return self._group.dump(self._start_of(epoch))
 
     def _start_of(self, epoch: int) -> Progress:
-        origins = self._ledger.origins(epoch, self._first) if self._ledger else self._first
+        first = list(self._group.first.values())
+        origins = self._record.origins(epoch, first) if self._record else first
         return Progress(tuple(map(Position, origins)))
 
     def close(self) -> None:
@@ -170,20 +199,7 @@ class _StreamSource(Source):
             shard.forget_peek()
 
 
-def _restore(reader: StreamReader, timeout: float) -> None:
-    try:
-        reader.restore(timeout)
-    except BaseException as error:
-        reader.close()
-        if isinstance(error, ValueError | InputError) or not isinstance(error, Exception):
-            raise
-        where = " ".join(getattr(error, "__notes__", ()))
-        raise ValueError(
-            f"The shards could not resume from the state: {error!r}. {where}"
-        ) from error
-
-
-def _infer(shards: Iterable[Shard], collator: Collator, assignment: Assignment) -> Signature:
+def _infer(collator: Collator, assignment: Assignment, shards: Iterable[Shard]) -> Signature:
     """From the first batch of the first shard that has any rows."""
     for shard in dict.fromkeys(shards):
         try:

@@ -10,29 +10,33 @@ from ...core.errors import InputError
 from ...core.types import Json
 from ...state import delta, values
 from ...streams import state as stream_state
-from ...streams.loader import Batch, Behind, End, Join, Mismatch, Start, Take
+from ...streams.handler import Arrived, Batch, Behind, End, Join, Mismatch, Opening, Take
 from ...streams.shard import Shard
-from ...streams.state import Ledger, Position, Progress
+from ...streams.state import Head, PassRecord, PassStart, Position, Progress
 from ...workers.driver import Driver, Future, Pool
 from ..base import Chunk, Reader
 
 _REPEAT_ADVICE = (
     "A shard without state_dict() and load_state_dict() is read again to resume, so it and "
     "collate_fn must give the same batches each time. Check the data, seed them, or add the two "
-    "methods."
+    "methods. After a repair of the data, pass check_data=False."
 )
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
+class ShardSet:
     """What all passes over a row group's shards share."""
 
     shards: Sequence[Shard]
+    first: dict[int, PassStart]  # each shard as it was given, by index
     count: int  # rows a step
     keeps_partial: bool
     signature: Signature
     pool: Pool
     encoder: values.Encoder = dataclasses.field(default_factory=values.Encoder)
+
+    def worker_of(self, place: int) -> int:
+        return place % max(self.pool.num_workers, 1)
 
     def dump(self, progress: Progress) -> Json:
         return stream_state.dump(progress, [shard.index for shard in self.shards], self.encoder)
@@ -41,14 +45,15 @@ class Group:
 class StreamReader(Reader):
     """Workers are asked ahead, in turn order, as if no shard would end.
 
-    A shard is called by its place in `Group.shards`, and stays with one worker.
+    A shard is called by its place in `ShardSet.shards`, and stays with one worker.
     """
 
-    def __init__(self, group: Group, ledger: Ledger) -> None:
-        self._group, self._ledger = group, ledger
+    def __init__(self, group: ShardSet, record: PassRecord) -> None:
+        self._group, self._record = group, record
         self._driver = Driver(group.pool)
+        self._strict = True
         # As of the last read, which is what a replaced worker continues from.
-        self._latest = start = ledger.committed
+        self._latest = start = record.committed
         places = range(len(group.shards))
         self._turns = collections.deque(
             place
@@ -63,23 +68,24 @@ class StreamReader(Reader):
 
     def read(self) -> Chunk | None:
         chunk = self._read_turn() or self._read_leftovers()
-        self._ledger.ahead.append(self._latest)
+        self._record.ahead.append(self._latest)
         return chunk
 
     def commit(self, chunk: Chunk) -> None:
-        self._ledger.committed = self._ledger.ahead.popleft()
+        self._record.committed = self._record.ahead.popleft()
 
     def state(self) -> Json:
-        return self._group.dump(self._ledger.committed)
+        return self._group.dump(self._record.committed)
 
     def finish(self) -> None:
-        self._ledger.finished = True
+        self._record.finished = True
 
     def close(self) -> None:
         self._driver.close()
 
-    def restore(self, timeout: float) -> None:
+    def restore(self, timeout: float, strict: bool) -> None:
         """Brings every shard to its saved position, or raises ValueError."""
+        self._strict, positions = strict, list(self._latest.positions)
         # Leftovers are not saved, being any objects at all: ended shards give them again.
         asked = [
             self._ask(place, position.rows, start=True, seek=position.leftover is None)
@@ -90,22 +96,27 @@ class StreamReader(Reader):
             self._rows_asked[place] = position.rows
             if isinstance(reply, End) and len(reply.leftovers) == position.leftover:
                 self._leftovers[place] = reply.leftovers
-            elif reply is not None:
+            elif not isinstance(reply, Arrived):
                 total = position.rows + (position.leftover or 0)
                 reason = reply.reason if isinstance(reply, Mismatch) else f"it had {total} rows"
                 raise ValueError(
                     f"Shard {self._group.shards[place].index} is not what it was when the state "
                     f"was saved: {reason}. {_REPEAT_ADVICE}"
                 )
+            positions[place] = position._replace(fingerprint=reply.fingerprint)
+        self._strict = True
         joined, expected = self._latest.joined, self._latest.fingerprint
+        found = expected
         if joined and expected:
             first = (joined - 1) // self._group.count * self._group.count
             found = self._driver.result(self._ask_join(first), self, timeout).fingerprint
-            if found != expected:
+            if strict and found != expected:
                 raise ValueError(
                     f"The shards' leftovers are not what they were when the state was saved: the "
                     f"last batch has the fingerprint {found}, not {expected}. {_REPEAT_ADVICE}"
                 )
+        self._latest = self._latest._replace(positions=tuple(positions), fingerprint=found)
+        self._record.committed = self._latest
 
     def _read_turn(self) -> Chunk | None:
         while self._turns:
@@ -118,6 +129,9 @@ class StreamReader(Reader):
                     f"same in the next: {reply.reason}. {_REPEAT_ADVICE}"
                 )
             old = self._latest.positions[place]
+            if reply.head:
+                head = Head(self._record.epoch, old.origin.state, reply.head)
+                old = old._replace(origin=old.origin._replace(head=head))
             state = delta.apply(old.base, reply.changes)
             if isinstance(reply, Batch):
                 rows = old.rows + self._group.count
@@ -148,7 +162,7 @@ class StreamReader(Reader):
             if positions[suspect].origin.had_rows:
                 raise InputError(
                     f"Shard {self._group.shards[suspect].index} had rows before, but has none in "
-                    f"epoch {self._ledger.epoch}. A shard must be re-iterable: its __iter__ has "
+                    f"epoch {self._record.epoch}. A shard must be re-iterable: its __iter__ has "
                     "to start over once a pass has ended, which a one-shot generator cannot."
                 )
 
@@ -163,13 +177,16 @@ class StreamReader(Reader):
     def _ask(
         self, place: int, rows: int, start: bool = False, seek: bool = False, deaths: int = 0
     ) -> Future:
-        group, ledger = self._group, self._ledger
+        group, record = self._group, self._record
         index = group.shards[place].index
-        kit = Start(ledger.epoch, self._latest.positions[place], group.signature) if start else None
+        opening = None
+        if start:
+            position = self._latest.positions[place]
+            opening = Opening(record.epoch, position, group.signature, self._strict)
         return self._driver.submit(
-            Take(ledger.token, index, rows, kit, seek),
+            Take(record.token, index, rows, opening, seek),
             f"rows {rows} to {rows + group.count - 1} of shard {index}",
-            worker=place % max(group.pool.num_workers, 1),
+            worker=group.worker_of(place),
             deaths=deaths,
         )
 

@@ -1,5 +1,6 @@
 """Reads batches from shards, in a worker or in the training process."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,19 +11,22 @@ from ..batches.leaves import RowNamer
 from ..batches.signature import Signature
 from ..core.types import Leaf
 from ..state.delta import Change
+from . import digests
 from .shard import Cursor, Shard
-from .state import Position
+from .state import Position, State
 
 # Seconds after which a long replay reports back, so that it is not taken for a stall.
 _REPORT_EVERY = 0.1
 
 
-class Start(NamedTuple):
+class Opening(NamedTuple):
     """All that a worker needs to take up a shard."""
 
     epoch: int
     position: Position
     signature: Signature
+    # False accepts other content where the shard is read again.
+    strict: bool
 
 
 class Take(NamedTuple):
@@ -31,7 +35,7 @@ class Take(NamedTuple):
     token: int  # of the pass
     shard: int
     rows: int
-    start: Start | None = None
+    start: Opening | None = None
     # Only go there.
     seek: bool = False
 
@@ -44,19 +48,36 @@ class Join(NamedTuple):
     fingerprinted: bool
 
 
+class ReadHead(NamedTuple):
+    """Asks for the digests of a shard's first rows."""
+
+    shard: int
+    epoch: int
+    state: State
+
+
 class Batch(NamedTuple):
     leaves: list[Leaf]
     changes: list[Change]
     fingerprint: str | None
+    head: digests.Digests | None = None
 
 
 class End(NamedTuple):
     leftovers: list[Any]
     changes: list[Change]
+    head: digests.Digests | None
+    fingerprint: str | None  # as for `Arrived`
+
+
+class Arrived(NamedTuple):
+    """The shard is at that row."""
+
+    fingerprint: str | None  # of the batch before it, if that was read again
 
 
 class Behind(NamedTuple):
-    """The shard is not at that row, as in a new worker: ask again with a `Start`."""
+    """The shard is not at that row, as in a new worker: ask again with a `Opening`."""
 
 
 class Mismatch(NamedTuple):
@@ -69,12 +90,16 @@ def namer(shard: int, first: int) -> RowNamer:
     return lambda place: f"row {first + place} of shard {shard}"
 
 
+@dataclasses.dataclass
 class _Pass:
-    def __init__(self, token: int, cursor: Cursor, signature: Signature) -> None:
-        self.token, self.cursor, self.signature = token, cursor, signature
+    token: int
+    cursor: Cursor
+    signature: Signature
+    needs_head: bool
+    replayed: str | None = None  # the fingerprint of the last batch that was read again
 
 
-class Loader:
+class ShardHandler:
     """The pool's handler. It takes `count` rows at a time."""
 
     def __init__(self, shards: Sequence[Shard], count: int, collator: Collator) -> None:
@@ -82,7 +107,9 @@ class Loader:
         self._count, self._collator = count, collator
         self._passes: dict[int, _Pass] = {}
 
-    def __call__(self, request: Take | Join) -> Batch | End | Behind | Mismatch | None:
+    def __call__(self, request: Take | Join | ReadHead) -> Any:
+        if isinstance(request, ReadHead):
+            return self._shards[request.shard].head(request.epoch, request.state, self._count)
         if isinstance(request, Join):
             return self._join(request)
         try:
@@ -103,27 +130,31 @@ class Loader:
         count = len(examples)
         return signature.check(self._collator(examples, name_row), count, name_row)
 
-    def _take(self, request: Take) -> Batch | End | Behind | Mismatch | None:
+    def _take(self, request: Take) -> Batch | End | Arrived | Behind | Mismatch:
         if request.start:
             if not self._is_within(request):
                 self._begin(request, request.start)
-            if (reply := self._replay(request, request.start.position)) is not None:
+            if (reply := self._replay(request, request.start)) is not None:
                 return reply
         if not self._is_within(request) or self._passes[request.shard].cursor.rows < request.rows:
             return Behind()
-        if request.seek:
-            return None
         current = self._passes[request.shard]
+        if request.seek:
+            return Arrived(current.replayed)
         cursor = current.cursor
         examples = self._read(request.shard, cursor)
+        # Before collation, which may change the examples.
+        head = digests.of_rows(examples) if current.needs_head and not request.rows else None
         if cursor.ended:
-            return End(examples, [] if request.rows else cursor.first_changes)
+            return End(
+                examples, [] if request.rows else cursor.first_changes, head, current.replayed
+            )
         try:
             changes = cursor.changes()
         except Exception as error:
             raise blame(error, f"state_dict() of shard {request.shard}")  # noqa: B904
         leaves = self._collate(examples, current.signature, namer(request.shard, request.rows))
-        return Batch(leaves, changes, None if cursor.has_state else fingerprint(leaves))
+        return Batch(leaves, changes, None if cursor.has_state else fingerprint(leaves), head)
 
     def _is_within(self, request: Take) -> bool:
         """Whether the shard is open in this pass, and not past the row asked for."""
@@ -135,7 +166,7 @@ class Loader:
             and current.cursor.rows <= request.rows
         )
 
-    def _begin(self, request: Take, start: Start) -> None:
+    def _begin(self, request: Take, start: Opening) -> None:
         last = self._passes.pop(request.shard, None)
         follows = last and last.token == start.position.origin.token and last.cursor.ended
         stream = last.cursor.stream if last and follows else None
@@ -146,7 +177,9 @@ class Loader:
         except Exception as error:
             where = f"shard {request.shard}, on opening it at row {request.rows}"
             raise blame(error, where)  # noqa: B904
-        self._passes[request.shard] = _Pass(request.token, cursor, start.signature)
+        origin = start.position.origin
+        needs_head = origin.head is None and origin.epoch is None
+        self._passes[request.shard] = _Pass(request.token, cursor, start.signature, needs_head)
 
     def _read(self, shard: int, cursor: Cursor, discard: bool = False) -> list[Any]:
         try:
@@ -157,10 +190,10 @@ class Loader:
         except Exception as error:
             raise blame(error, namer(shard, cursor.rows)(0))  # noqa: B904
 
-    def _replay(self, request: Take, position: Position) -> Behind | Mismatch | None:
+    def _replay(self, request: Take, start: Opening) -> Behind | Mismatch | None:
         """Reads a shard without state again. None once it is at its position."""
         current, deadline = self._passes[request.shard], time.monotonic() + _REPORT_EVERY
-        cursor = current.cursor
+        cursor, position = current.cursor, start.position
         while cursor.rows < position.rows:
             if time.monotonic() > deadline:
                 return Behind()
@@ -172,7 +205,8 @@ class Loader:
             if is_last:
                 name_row = namer(request.shard, first)
                 found = fingerprint(self._collate(examples, current.signature, name_row))
-                if found != position.fingerprint:
+                current.replayed = found
+                if start.strict and found != position.fingerprint:
                     del self._passes[request.shard]
                     return Mismatch(
                         f"its rows {first} to {position.rows - 1} have the fingerprint {found}, "
