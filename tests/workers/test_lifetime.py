@@ -73,3 +73,22 @@ def test_no_worker_or_segment_outlives_the_program(tmp_path, ending):
     assert b"Traceback" not in errors
     wait_until(lambda: is_gone(worker), 5)
     assert (tmp_path / "runs").read_text() == "run"
+
+
+LIMITED = """
+import resource
+import numpy as np
+from dtensor_input.workers.pool import WorkerPool
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+data = np.arange(10**6), list(map(str, range(300_000)))
+pool = WorkerPool(lambda n: (data[0] + n, data[1][n]), 1)
+for n in range(3):
+    array, text = pool.submit(n).result(60)
+    assert (array == data[0] + n).all() and text == str(n)
+"""
+
+
+def test_data_and_batches_may_be_larger_than_the_file_size_limit():
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", LIMITED], env=environment, timeout=DEADLINE, check=True)

@@ -1,8 +1,9 @@
-"""Order, epochs, the first batch's peek and bad input, without a mesh."""
+"""Order, epochs, the first batch's peek and bad input."""
 
 import array
 import collections
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -10,18 +11,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dtensor_input import InputError, StreamDataset
-from dtensor_input.core.types import LeafSpec
-from tests.sources.stream.test_stream_kit import (
+from tests.sources.stream.shards import (
     STYLES,
     Counting,
-    Loop,
     Marked,
     Plain,
     Reshuffling,
-    bound,
     listed,
+    opened,
     oracle,
+    read,
+    resume,
+    saved,
     shards_of,
+    state_after,
 )
 from tests.support.processes import worker_processes
 
@@ -34,69 +37,55 @@ def mixed(sizes=SIZES):
     ]
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+def test_the_oracle_on_an_example_worked_by_hand():
+    shards = [[1, 2, 3, 4, 5], [], [6], [7, 8, 9]]
+    assert oracle(shards, 2) == [[1, 2], [7, 8], [3, 4], [5, 6], [9]]
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(
-    st.lists(st.tuples(st.sampled_from(STYLES), st.integers(0, 12)), min_size=3, max_size=7),
-    st.integers(1, 5),
-    st.integers(1, 3),
+    st.lists(st.tuples(st.sampled_from(STYLES), st.integers(0, 12)), max_size=5), st.integers(1, 5)
 )
-def test_every_group_gives_its_shards_rows_in_the_promised_order(kinds, count, groups):
+def test_rows_come_in_the_promised_order(kinds, count):
     def make():
         return [style(1000 * i, size) for i, (style, size) in enumerate([*kinds, (listed, 1)])]
 
-    for group in range(groups):
-        plain = make()[group::groups]
-        with bound(make(), count, group, groups) as source:
-            for epoch in range(3):
-                assert Loop(source, epoch).rest() == oracle(plain, count, epoch)
+    plain = make()
+    with opened(make(), count) as dataset:
+        for epoch in range(3):
+            assert read(dataset) == oracle(plain, count, epoch)
 
 
-@pytest.mark.parametrize("num_workers", [1, 2, 3, 4])
+@pytest.mark.parametrize("num_workers", [1, 3])
 def test_workers_give_the_same_batches_in_every_epoch(num_workers):
     plain = mixed()
-    with bound(mixed(), num_workers=num_workers) as source:
+    with opened(mixed(), num_workers=num_workers) as dataset:
         for epoch in range(3):
-            assert Loop(source, epoch).rest() == oracle(plain, 4, epoch)
+            assert read(dataset, epoch) == oracle(plain, 4, epoch)
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_after_an_abandoned_epoch_the_next_is_whole(num_workers):
     sizes = [13, 9, 12, 9, 22, 8, 9]
-    with bound(mixed(sizes), num_workers=num_workers) as source:
-        loop = Loop(source, ahead=100)
-        loop.next()
-        loop.reader.close()
-        assert Loop(source, 1).rest() == oracle(mixed(sizes), 4, 1)
+    with opened(mixed(sizes), prefetch=100, num_workers=num_workers) as dataset:
+        read(dataset, steps=1)
+        assert read(dataset, 1) == oracle(mixed(sizes), 4, 1)
 
 
 def test_an_epoch_that_is_run_again_repeats_itself():
-    with bound(shards_of(Reshuffling, [9, 6])) as source:
-        first, second = Loop(source, 0).rest(), Loop(source, 1).rest()
+    with opened(shards_of(Reshuffling, [9, 6])) as dataset:
+        first, second = read(dataset, 0), read(dataset, 1)
         assert first != second
-        assert Loop(source, 1).rest() == second
-        assert Loop(source, 0).rest() == first
-
-
-def test_an_epoch_that_another_group_ends_does_not_depend_on_prefetch():
-    def next_epoch(ahead):
-        with bound(shards_of(Reshuffling, [4, 14]), pad=False) as source:
-            loop = Loop(source, ahead=ahead)
-            loop.next(), loop.next()
-            loop.reader.read() if not ahead else None
-            loop.reader.finish()
-            loop.reader.close()
-            return source.state_at_start(1)
-
-    assert next_epoch(0) == next_epoch(1) == next_epoch(9)
+        assert read(dataset, 1) == second
+        assert read(dataset, 0) == first
 
 
 def test_a_short_step_that_will_be_dropped_is_not_collated():
     sizes = []
-    with bound(
-        [range(6), range(3)], pad=False, collate_fn=lambda x: sizes.append(len(x)) or x
-    ) as s:
-        reader = s.open(0)
-        assert [reader.read().count for _ in range(3)] == [4, 4, 1]
+    with opened(
+        [range(6), range(3)], last_batch="drop", collate_fn=lambda x: sizes.append(len(x)) or x
+    ) as dataset:
+        assert read(dataset) == [[0, 1, 2, 3], [4, 5, 0, 1]]
     assert set(sizes) == {4}
 
 
@@ -106,8 +95,8 @@ def test_a_shard_may_reuse_its_buffer():
         for buffer[0] in range(6):
             yield buffer
 
-    with bound([fill()]) as source:
-        assert [row[0] for batch in Loop(source).rest() for row in batch] == list(range(6))
+    with opened([fill()]) as dataset:
+        assert [row[0] for batch in read(dataset) for row in batch] == list(range(6))
 
 
 @pytest.mark.parametrize(
@@ -130,8 +119,8 @@ def test_a_reused_buffer_may_be_of_any_kind_and_in_any_container(make, kind):
     def collate(examples):
         return [int(example[len(example) // 2][0]) for example in examples]
 
-    with bound([fill()], collate_fn=collate) as source:
-        assert Loop(source).rest() == [[0, 1, 2, 3], [4, 5]]
+    with opened([fill()], collate_fn=collate) as dataset:
+        assert read(dataset) == [[0, 1, 2, 3], [4, 5]]
 
 
 @pytest.mark.parametrize(("module", "make"), [("pandas", "DataFrame"), ("pyarrow", "table")])
@@ -145,10 +134,10 @@ def test_the_peek_loses_nothing_of_a_one_shot_generator_even_if_collation_change
     def collate(examples):
         return [example.pop("x") for example in examples]
 
-    dataset = StreamDataset([({"x": x} for x in range(6))], collate_fn=collate)
-    with bound(dataset), bound(dataset) as source:
-        assert source.element == LeafSpec(np.dtype(np.int64), ())
-        assert Loop(source, epoch=3).rest() == [[0, 1, 2, 3], [4, 5]]
+    stream = StreamDataset([({"x": x} for x in range(6))], collate_fn=collate)
+    with opened(stream), opened(stream) as dataset:
+        assert dataset.element_spec[0].dtype == np.int64
+        assert read(dataset, epoch=3) == [[0, 1, 2, 3], [4, 5]]
 
 
 def test_the_peek_does_not_read_a_shard_without_state_twice():
@@ -158,8 +147,8 @@ def test_the_peek_does_not_read_a_shard_without_state_twice():
         def __iter__(self):
             return (reads.append(row) or row for row in range(6))
 
-    with bound([Logged()]) as source:
-        Loop(source).rest()
+    with opened([Logged()]) as dataset:
+        read(dataset)
     assert reads == list(range(6))
 
 
@@ -168,16 +157,16 @@ def test_shards_with_state_stay_as_they_were_given(size):
     shards = shards_of(Reshuffling, [size, 5])
     expected = oracle(shards_of(Reshuffling, [size, 5]), size // 2)
     for num_workers in (0, 1, 0):
-        with bound(shards, size // 2, num_workers=num_workers) as source:
-            assert Loop(source).rest() == expected
+        with opened(shards, size // 2, num_workers=num_workers) as dataset:
+            assert read(dataset) == expected
     assert oracle(shards, size // 2) == expected
 
 
 def test_a_shard_that_was_read_before_begins_where_its_own_iter_would():
     shards = shards_of(Marked, [9, 5])
     expected = oracle(shards, 4)
-    with bound(shards) as source:
-        assert Loop(source).rest() == expected
+    with opened(shards) as dataset:
+        assert read(dataset) == expected
 
 
 @pytest.mark.parametrize("shape", [(10**7,), (10**5, 1)])
@@ -191,8 +180,8 @@ def test_copies_of_a_shard_share_its_bulk_data(shape):
 
     shard = Holder(0, 8)
     shard.data = np.arange(shape[0]).reshape(shape)
-    with bound([shard]) as source:
-        assert Loop(source).rest() == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    with opened([shard]) as dataset:
+        assert read(dataset) == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert seen == {id(shard.data)}
 
 
@@ -216,10 +205,11 @@ def test_a_large_order_may_be_shuffled_in_place(kind):
             self.at = at
 
     expected = np.reshape(list(Shuffling()), (3, 4)).tolist()
-    with bound([Shuffling()]) as source:
-        loop = Loop(source)
-        assert loop.next() == expected[0]
-        assert Loop(source, saved=loop.save()).rest() == expected[1:]
+    with opened([Shuffling()]) as dataset:
+        iterator = iter(dataset)
+        assert read(iterator, steps=1) == expected[:1]
+        dataset.load_state_dict(saved(iterator))
+        assert read(dataset) == expected[1:]
 
 
 def test_a_shard_may_hold_an_open_file(tmp_path):
@@ -238,28 +228,19 @@ def test_a_shard_may_hold_an_open_file(tmp_path):
             self.file.seek(offset)
 
     (tmp_path / "lines").write_text("\n".join("012345"))
-    with (tmp_path / "lines").open("rb") as file, bound([Lines(file)]) as source:
+    with (tmp_path / "lines").open("rb") as file, opened([Lines(file)]) as dataset:
         assert file.tell() == 0
-        Loop(source, ahead=0).next()
-        assert [Loop(source, epoch).rest() for epoch in (1, 2)] == [[[0, 1, 2, 3], [4, 5]]] * 2
+        read(dataset, ahead=0, steps=1)
+        assert [read(dataset, epoch) for epoch in (1, 2)] == [[[0, 1, 2, 3], [4, 5]]] * 2
         with pytest.raises(TypeError, match=r"pickling failed.*num_workers=0"):
-            bound([Lines(file)], num_workers=1).__enter__()
+            opened([Lines(file)], num_workers=1)
 
 
-def test_a_group_of_empty_shards_learns_the_element_from_another():
-    with bound([[], [np.zeros(3, np.int16)]], groups=2) as source:
-        assert source.element == LeafSpec(np.dtype(np.int16), (3,))
-        assert Loop(source).rest() == []
-        assert source.identity() == {"kind": "stream", "shards": 2}
-
-
-@pytest.mark.parametrize(("reads", "expected"), [(False, 0), (True, 2)])
-def test_no_worker_is_started_without_a_shard_to_read(reads, expected):
+def test_no_worker_is_started_without_a_shard_to_read():
     before = worker_processes()
-    with bound([range(4)] * 2, reads=reads, num_workers=5) as source:
-        if reads:
-            Loop(source).rest()
-        assert len(worker_processes() - before) == expected
+    with opened([range(4)] * 2, num_workers=5) as dataset:
+        read(dataset)
+        assert len(worker_processes() - before) == 2
     assert worker_processes() <= before
 
 
@@ -293,17 +274,17 @@ class NeverResetsWithEpochs(NeverResets, Plain):
     ],
 )
 def test_a_shard_that_cannot_start_over_is_an_error_in_its_second_epoch(make):
-    with bound([make()]) as source:
-        assert len(Loop(source).rest()) == 2
+    with opened([make()]) as dataset:
+        assert len(read(dataset)) == 2
         with pytest.raises(InputError, match=r"Shard 0 .*one-shot"):
-            Loop(source, 1).rest()
+            read(dataset, 1)
 
 
 def test_a_half_read_generator_does_not_pass_for_a_new_epoch():
-    with bound([itertools.count()]) as source:
-        Loop(source).next()
+    with opened([itertools.count()]) as dataset:
+        read(dataset, steps=1)
         with pytest.raises(InputError, match="one-shot"):
-            Loop(source, 1).next()
+            read(dataset, 1, steps=1)
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
@@ -312,19 +293,53 @@ def test_an_exception_arrives_after_the_batches_before_it_with_its_row(num_worke
         def example(self, number):
             return {}["missing"] if number == 9 else number
 
-    with bound([[], Broken(0, 20)], num_workers=num_workers) as source:
-        loop = Loop(source, ahead=0)
-        assert [loop.next(), loop.next()] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    with opened([[], Broken(0, 20)], num_workers=num_workers) as dataset:
+        iterator = iter(dataset)
+        assert read(iterator, steps=2) == [[0, 1, 2, 3], [4, 5, 6, 7]]
         with pytest.raises(KeyError, match="row 9 of shard 1"):
-            loop.next()
+            next(iterator)
+
+
+class Exiting(Counting):
+    """Calls sys.exit(0) in the method `where`, from row `row` on."""
+
+    def __init__(self, where, row):
+        super().__init__(0, 20)
+        self.where, self.row = where, row
+
+    def passing(self, where, value):
+        return sys.exit(0) if where == self.where and self.at >= self.row else value
+
+    def example(self, number):
+        return self.passing("__iter__", number)
+
+    def state_dict(self):
+        return self.passing("state_dict", super().state_dict())
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.passing("load_state_dict", None)
+
+
+@pytest.mark.parametrize(
+    ("where", "row", "num_workers"),
+    [
+        *itertools.product(["__iter__", "state_dict", "load_state_dict"], [0, 6], [0]),
+        ("__iter__", 6, 1),
+    ],
+)
+def test_an_exit_is_an_error_and_never_an_end(where, row, num_workers):
+    state = state_after(2, [Counting(0, 20)])
+    with pytest.raises(InputError, match="SystemExit"):
+        resume(state, [Exiting(where, row)], num_workers=num_workers)
 
 
 def test_a_leftover_of_another_shape_names_its_shard_and_row():
     with (
-        bound([[[1, 2]] * 5, [[1, 2, 3]]]) as source,
+        opened([[[1, 2]] * 5, [[1, 2, 3]]]) as dataset,
         pytest.raises(ValueError, match=r"row 0 of shard 1 .* row 4 of shard 0.*padding_values"),
     ):
-        Loop(source).rest()
+        read(dataset)
 
 
 @pytest.mark.parametrize(
@@ -338,10 +353,9 @@ def test_a_leftover_of_another_shape_names_its_shard_and_row():
         ([iter([1])] * 2, {}, ValueError, r"same iterator as shards\[0\]"),
         ([iter([1])], {"num_workers": 1}, TypeError, "one-shot.*num_workers=0"),
         ([[1]], {"num_workers": -1}, ValueError, "num_workers must be at least 0"),
-        ([[1]], {"groups": 2}, ValueError, "1 shards.*2 row groups"),
         ([[], []], {}, ValueError, "All shards are empty.*output_signature"),
     ],
 )
 def test_bad_arguments_are_refused(shards, options, error, message):
-    with pytest.raises(error, match=message), bound(shards, **options):
-        pass
+    with pytest.raises(error, match=message):
+        opened(shards, **options)

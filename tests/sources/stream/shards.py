@@ -1,15 +1,12 @@
-"""Shards in the styles people write, an oracle, and a stand-in for the training loop."""
+"""Shards in the styles people write, an oracle, and short ways to read them on a mesh."""
 
-import contextlib
+import itertools
 import json
-import threading
 
 import numpy as np
 
-from dtensor_input import StreamDataset
-from dtensor_input.core import tree
-from dtensor_input.sharding.assignment import Assignment
-from dtensor_input.state.format import Saved
+import dtensor_input as di
+from tests.support.processes import DEADLINE
 
 
 class Plain:
@@ -135,63 +132,62 @@ def oracle(shards, count, epoch=0):
     ]
 
 
-@contextlib.contextmanager
-def bound(shards, count=4, group=0, groups=1, reads=True, pad=True, padded=False, **options):
-    dataset = shards if isinstance(shards, StreamDataset) else StreamDataset(shards, **options)
-    source = dataset._bind(
-        Assignment(
-            global_batch_size=count * groups,
-            rows=np.arange(count) + group * count,
-            group=group,
-            num_groups=groups,
-            num_clients=groups,
-            reads=reads,
-            keeps_partial=pad,
-            shared_seed=0,
-            padded=lambda element: [padded] * len(tree.flatten(element)),
-        )
+def opened(shards, count=4, mesh=None, last_batch="pad", prefetch=2, check_data=True, **options):
+    return di.DTensorDataset(
+        shards if isinstance(shards, di.StreamDataset) else di.StreamDataset(shards, **options),
+        mesh=mesh or di.testing.cpu_mesh(batch=1),
+        global_batch_size=count,
+        batch_dim="batch",
+        last_batch=last_batch,
+        prefetch=prefetch,
+        check_data=check_data,
+        timeout=DEADLINE,
     )
-    try:
-        yield source
-    finally:
-        source.close()
 
 
-class Loop:
-    """Reads one pass as the pipeline does: two steps ahead, with a deadline."""
-
-    def __init__(self, source, epoch=0, saved=None, ahead=2):
-        self.reader, self.step = source.open(epoch, saved), saved.step if saved else 0
-        self._chunks, self._ahead = [], ahead
-
-    def next(self):
-        deadline = threading.Timer(60, self.reader.close)
-        deadline.start()
-        try:
-            while len(self._chunks) <= self._ahead and None not in self._chunks:
-                self._chunks.append(self.reader.read())
-        finally:
-            deadline.cancel()
-        if self._chunks[0] is None:
-            self.reader.finish()
-            self.reader.close()
-            return None
-        chunk = self._chunks.pop(0)
-        self.reader.commit(chunk)
-        self.step += 1
-        return chunk.leaves[0].tolist()
-
-    def rest(self):
-        return list(iter(self.next, None))
-
-    def save(self):
-        return saved_at(self.step, self.reader.state())
+def read(batches, epoch=None, steps=None):
+    """The real rows of each batch; of a dict, those under "x"."""
+    if epoch is not None:
+        batches.set_epoch(epoch)
+    found = []
+    for step in map(di.to_numpy, itertools.islice(batches, steps)):
+        batch, mask = step if isinstance(step, tuple) else (step, slice(None))
+        found.append((batch["x"] if isinstance(batch, dict) else batch)[mask].tolist())
+    return found
 
 
-def saved_at(step, state):
-    return Saved(step, 0, json.loads(json.dumps(state, allow_nan=False, sort_keys=True)))
+def saved(holder):
+    return json.loads(json.dumps(holder.state_dict(), allow_nan=False, sort_keys=True))
 
 
-def test_the_oracle_on_an_example_worked_by_hand():
-    shards = [[1, 2, 3, 4, 5], [], [6], [7, 8, 9]]
-    assert oracle(shards, 2) == [[1, 2], [7, 8], [3, 4], [5, 6], [9]]
+def state_after(steps, shards, **options):
+    with opened(shards, **options) as dataset:
+        iterator = iter(dataset)
+        read(iterator, steps=steps)
+        return saved(iterator)
+
+
+def resume(state, shards, **options):
+    with opened(shards, **options) as dataset:
+        dataset.load_state_dict(state)
+        return read(dataset)
+
+
+def check_every_position(make, saving=0, restoring=0, epochs=3):
+    """Restores from every step of all epochs but the last, and compares all that follows."""
+    states, expected = [], []
+    with opened(make(), num_workers=saving) as dataset:
+        for _ in range(epochs):
+            states.append(saved(dataset))
+            iterator, batches = iter(dataset), []
+            while batch := read(iterator, steps=1):
+                batches += batch
+                states.append(saved(iterator))
+            expected.append(batches)
+    with opened(make(), num_workers=restoring) as dataset:
+        for state in reversed([state for state in states if state["epoch"] < epochs - 1]):
+            dataset.load_state_dict(state)
+            assert saved(dataset) == state
+            assert read(dataset) == expected[state["epoch"]][state["step"] :]
+            assert read(dataset) == expected[state["epoch"] + 1]
+    return expected

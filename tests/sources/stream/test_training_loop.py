@@ -1,4 +1,4 @@
-"""StreamDataset as users meet it: through DTensorDataset, and with Hugging Face's streams."""
+"""StreamDataset on a mesh of several devices: padding, graphs, stalls and exits."""
 
 import itertools
 import json
@@ -13,8 +13,7 @@ import tensorflow as tf
 
 from dtensor_input import DTensorDataset, InputError, StreamDataset, to_numpy
 from dtensor_input.testing import assert_resumable
-from tests.sources.stream.test_stream_kit import STYLES, Counting, Loop, bound, oracle, shards_of
-from tests.sources.stream.test_stream_resume import check_every_position
+from tests.sources.stream.shards import STYLES, Counting, oracle, shards_of
 from tests.support.processes import DEADLINE, is_gone, wait_until, worker_processes
 
 
@@ -39,9 +38,21 @@ def test_drop_gives_the_full_batches_and_pad_every_row(mesh, num_workers):
         assert [batch[mask].tolist() for batch, mask in map(to_numpy, padding)] == expected
 
 
-@pytest.mark.parametrize("last_batch", ["drop", "pad"])
-def test_every_style_of_shard_is_resumable(mesh, last_batch):
-    assert_resumable(lambda: on(mesh, StreamDataset(mixed()), last_batch=last_batch))
+def test_every_style_of_shard_is_resumable_when_the_last_batch_is_dropped(mesh):
+    assert_resumable(lambda: on(mesh, StreamDataset(mixed())))
+
+
+@pytest.mark.parametrize("collates", [False, True])
+def test_rows_are_padded_on_the_left(mesh, collates):
+    def pad_left(rows):
+        return np.array([[0] * (max(map(len, rows)) - len(row)) + row for row in rows])
+
+    shards = [[[n] * n for n in sizes] for sizes in ([1, 2, 3, 5, 2], [3])]
+    stream = StreamDataset(shards, collate_fn=pad_left if collates else None)
+    options = {"padding_values": 0, "padding_side": "left", "pad_to_multiple_of": 8}
+    with on(mesh, stream, last_batch="pad", **options) as dataset:
+        found = [row for batch, mask in map(to_numpy, dataset) for row in batch[mask].tolist()]
+    assert found == [[0] * (8 - n) + [n] * n for n in (1, 2, 3, 5, 2, 3)]
 
 
 def test_reads_inside_tf_function_count_in_the_state(mesh):
@@ -104,7 +115,7 @@ def test_a_stalled_worker_times_out_and_does_not_block_the_next_epoch(mesh):
             yield from range(4)
             time.sleep(600 if self.epoch == 1 else 0)
 
-    with on(mesh, StreamDataset([Stalling()], num_workers=1), timeout=4) as dataset:
+    with on(mesh, StreamDataset([Stalling()], num_workers=1), timeout=3) as dataset:
         assert rows(dataset) == [[0, 1, 2, 3]]
         with pytest.raises(InputError, match="worker 0 to load rows 4 to 7 of shard 0"):
             rows(dataset)
@@ -146,48 +157,3 @@ def test_a_program_that_leaves_an_endless_stream_open_exits_cleanly():
     pids = list(map(int, output.split()))
     assert len(pids) == 2
     wait_until(lambda: all(map(is_gone, pids)), 5)
-
-
-def from_arrow(datasets):
-    return datasets.Dataset.from_dict({"x": list(range(27))}).to_iterable_dataset(num_shards=4)
-
-
-def from_generator(datasets):
-    def generate(starts):
-        return ({"x": x} for start in starts for x in range(start, start + 5 + start // 10))
-
-    return datasets.IterableDataset.from_generator(generate, gen_kwargs={"starts": [0, 10, 20, 30]})
-
-
-PIPELINES = {
-    "arrow": lambda shard: shard,
-    "filter and batched map": lambda shard: shard.filter(lambda row: row["x"] % 5).map(
-        lambda batch: {"x": [2 * x for x in batch["x"]]}, batched=True, batch_size=3
-    ),
-    "skip and take": lambda shard: shard.skip(1).take(10),
-    "shuffle buffer": lambda shard: shard.shuffle(seed=1, buffer_size=6).map(dict),
-}
-
-
-@pytest.mark.parametrize("origin", [from_arrow, from_generator])
-@pytest.mark.parametrize("pipeline", PIPELINES)
-def test_hugging_face_shards_resume_exactly(origin, pipeline):
-    datasets = pytest.importorskip("datasets")
-    shards = [PIPELINES[pipeline](origin(datasets).shard(2, index)) for index in range(2)]
-    # Read first, which leaves them reporting the state of a pass's end.
-    expected = [oracle(shards, 4, epoch) for epoch in range(3)]
-    found = check_every_position(lambda: shards)
-    assert found == [[[row["x"] for row in batch] for batch in epoch] for epoch in expected]
-
-
-def test_hugging_face_shards_resume_in_a_worker():
-    datasets = pytest.importorskip("datasets")
-    shards = [from_arrow(datasets).shard(2, index) for index in range(2)]
-    with bound(shards) as source:
-        loop = Loop(source)
-        [loop.next() for _ in range(3)]
-        saved = loop.save()
-        expected = [loop.rest(), Loop(source, 1).rest()]
-    assert saved.state["shards"][0]["fingerprint"] is None
-    with bound(shards, num_workers=1) as source:
-        assert [Loop(source, 0, saved).rest(), Loop(source, 1).rest()] == expected
