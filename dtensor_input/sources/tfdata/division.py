@@ -62,9 +62,10 @@ def divide(
                 "would divide it again. Pass the whole dataset, or use sharding='static'."
             )
         # The first client's graph serves all, and names its Python functions by these tokens.
-        nodes = (node for stage in root.walk() for node in stage.nodes)
+        # A stage's nested functions come in an order that differs from process to process.
         settings["Python functions"] = [
-            n.attr["token"].s.decode() for n in nodes if "token" in n.attr
+            sorted(n.attr["token"].s.decode() for n in stage.nodes if "token" in n.attr)
+            for stage in root.walk()
         ]
         return Division(
             dataset, "dynamic", "the dispatcher hands out the source's pieces", settings

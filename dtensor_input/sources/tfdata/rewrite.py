@@ -105,16 +105,15 @@ def _seeds(graph: Any, node: Any) -> tuple[int, int]:
     return seed, seed2
 
 
-def shift_seeds(dataset: tf.data.Dataset, epoch: int) -> tf.data.Dataset:
-    """Gives seeded, reshuffling stages an order of this epoch's own, for a service to run."""
+def unseeded(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """A copy whose reshuffling stages have no seed, for a service to run again and again."""
     graph = _graph(dataset, copies_matter=False)
     for node in _random_nodes(graph):
         first = _SEEDED[node.op]
-        seed, seed2 = _seeds(graph, node)
         attribute = "rerandomize_each_iteration" if first == 0 else "reshuffle_each_iteration"
-        if (seed or seed2) and attribute in node.attr and node.attr[attribute].b:
-            shifted = (seed2 + (epoch << 32)) % 2**63
-            _replace_input(graph, node, first + 1, tf.make_tensor_proto(shifted, tf.int64))
+        if attribute in node.attr and node.attr[attribute].b:
+            for index in (first, first + 1):
+                _replace_input(graph, node, index, tf.make_tensor_proto(0, tf.int64))
     return _rebuild(graph, dataset)
 
 

@@ -230,7 +230,7 @@ def test_a_shard_may_hold_an_open_file(tmp_path):
     (tmp_path / "lines").write_text("\n".join("012345"))
     with (tmp_path / "lines").open("rb") as file, opened([Lines(file)]) as dataset:
         assert file.tell() == 0
-        read(dataset, ahead=0, steps=1)
+        read(dataset, steps=1)
         assert [read(dataset, epoch) for epoch in (1, 2)] == [[[0, 1, 2, 3], [4, 5]]] * 2
         with pytest.raises(TypeError, match=r"pickling failed.*num_workers=0"):
             opened([Lines(file)], num_workers=1)

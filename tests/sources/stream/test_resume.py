@@ -202,8 +202,8 @@ def edited(state, **changes):
 
 def test_a_state_whose_rows_do_not_add_up_is_refused():
     state = state_after(1, shards_of(Counting, [9, 9]))
-    with pytest.raises(ValueError, match="does not fit step 2 with 4 rows"):
-        resume(edited(state, step=2), shards_of(Counting, [9, 9]))
+    with pytest.raises(ValueError, match="does not fit step 0 with 4 rows"):
+        resume(edited(state, step=0), shards_of(Counting, [9, 9]))
     state["source"]["shards"].reverse()
     with pytest.raises(ValueError, match=r"shards \[1, 0\], but this client reads \[0, 1\]"):
         resume(edited(state), shards_of(Counting, [9, 9]))

@@ -1,4 +1,4 @@
-"""This client's link to a tf.data service: its co-located worker, and the jobs it reads."""
+"""This client's connection to a tf.data service: its co-located worker, and the jobs it reads."""
 
 import ctypes
 import socket
@@ -14,13 +14,15 @@ from absl import logging
 
 from .... import _tf
 from ....cluster import probe
+from ....config.addresses import bypass_proxy, split_address
 from ....config.service import TFDataServiceConfig
 from ....core.errors import InputError
+from .monitor import WorkerMonitor
 
 _METADATA = "/tensorflow.data.DispatcherService/GetDataServiceMetadata"
 
 
-class _Worker:
+class _LocalWorker:
     """One for each dispatcher: a local read takes from every worker in the process."""
 
     def __init__(self) -> None:
@@ -29,19 +31,28 @@ class _Worker:
         # Stopping holds the GIL while it waits for the pipeline's threads, so with Python
         # functions it could deadlock. Such a worker serves on until the process ends.
         self.stays = False
-        self.links: set[int] = set()
+        self.users: set[int] = set()
 
 
-_workers: dict[str, _Worker] = {}
+_workers: dict[str, _LocalWorker] = {}
 
 
-class Link:
+class Connection:
     def __init__(self, config: TFDataServiceConfig, runs_python: bool) -> None:
         self.config = config
         self._runs_python = runs_python
-        self.name = f"the tf.data service at {config.address}"
-        self._worker = _workers.setdefault(config.address, _Worker())
-        self._worker.links.add(id(self))
+        self._monitor: WorkerMonitor | None = None
+        self._connected_at = 0.0
+        # The dispatcher never drops a dataset, so each is sent to it once.
+        self._registered: set[str] = set()
+        # How often a dispatcher was found to have lost them.
+        self.restarts = 0
+        self._worker = _workers.setdefault(config.address, _LocalWorker())
+        self._worker.users.add(id(self))
+
+    def describe(self) -> str:
+        suspects = self._monitor.suspects(self._connected_at) if self._monitor else ""
+        return f"the tf.data service at {self.config.address}{suspects}"
 
     def connect(self, unwanted: threading.Event) -> None:
         """Makes sure that the dispatcher answers, and that the worker runs."""
@@ -52,8 +63,17 @@ class Link:
         ):
             if unwanted.is_set() or time.monotonic() > deadline:
                 raise self._unreachable()
+        bypass_proxy([split_address(config.address)[0]])
+        if not all(map(self.knows, list(self._registered))):
+            self._registered.clear()
+            self.restarts += 1
         with worker.lock:
-            if worker.server is None and id(self) in worker.links:
+            if self._monitor:
+                self._monitor.list_workers()
+            elif config.workers == "any" and id(self) in worker.users:
+                self._monitor = WorkerMonitor(config.address)
+            self._connected_at = time.monotonic()
+            if worker.server is None and id(self) in worker.users:
                 logging.log_first_n(
                     logging.WARNING,
                     "dtensor-input: TensorFlow's tf.data worker listens on every interface, "
@@ -85,9 +105,11 @@ class Link:
         """
         service = tf.data.experimental.service
         target = f"grpc://{self.config.address}"
-        options = tf.data.Options()
-        options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
-        service.register_dataset(target, dataset.with_options(options), None, dataset_id)
+        if dataset_id not in self._registered:
+            options, ignore = tf.data.Options(), tf.data.experimental.ExternalStatePolicy.IGNORE
+            options.experimental_external_state_policy = ignore
+            service.register_dataset(target, dataset.with_options(options), None, dataset_id)
+            self._registered.add(dataset_id)
         return _tf.service.from_dataset_id(
             processing_mode=service.ShardingPolicy.DYNAMIC
             if dynamic
@@ -118,8 +140,8 @@ class Link:
 
     def lost(self, finding: str) -> InputError:
         return InputError(
-            f"Rows were lost or repeated in {self.name}: {finding}. A worker has died, or the "
-            "dispatcher was cut off while it handed out a piece, or has restarted without its "
+            f"Rows were lost or repeated in {self.describe()}: {finding}. A worker has died, or "
+            "the dispatcher was cut off while it handed out a piece, or has restarted without its "
             "journal (work_dir and fault_tolerant_mode)."
         )
 
@@ -133,8 +155,10 @@ class Link:
             server.stop()
 
     def close(self) -> None:
-        self._worker.links.discard(id(self))
-        if not self._worker.links:
+        self._worker.users.discard(id(self))
+        if self._monitor:
+            self._monitor.stop()
+        if not self._worker.users:
             self.retire_worker()
 
 

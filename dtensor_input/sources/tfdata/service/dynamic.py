@@ -5,6 +5,7 @@ numbers what it makes and ends with its totals, and the clients add up what arri
 """
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from .. import rewrite, traits
 from ..batching import Batching
 from ..reader import Batches
 from . import pieces
-from .connection import Link, stamped
+from .connection import Connection, stamped
 from .reader import ServiceReader
 
 
@@ -37,7 +38,7 @@ class DynamicRoute:
         root: _tf.stages.Stage,
         rows: int,
     ) -> None:
-        self.link = Link(config, traits.may_run_python(root))
+        self.connection = Connection(config, traits.may_run_python(root))
         self.batching = batching
         self.stamp = assignment.shared_seed
         stages = list(root.walk())
@@ -73,8 +74,12 @@ class DynamicRoute:
     def registration(self, epoch: int) -> tuple[tf.data.Dataset, str]:
         """Workers start every job with new seed generators, which would repeat a seeded order."""
         if epoch and self._reshuffles:
-            return rewrite.shift_seeds(self._parcels, epoch), f"{self.stamp:x}-{epoch}"
+            return self._unseeded, f"{self.stamp:x}-later"
         return self._parcels, f"{self.stamp:x}"
+
+    @functools.cached_property
+    def _unseeded(self) -> tf.data.Dataset:
+        return rewrite.unseeded(self._parcels)
 
     def audit(self, tallies: list[Json]) -> str | None:
         arrived: collections.Counter[str] = collections.Counter()
@@ -96,10 +101,10 @@ class DynamicRoute:
         rows = sum(tally["rows"] for tally in tallies)
         if 0 <= self.rows != rows:
             findings.insert(0, f"{rows} rows arrived, of {self.rows}")
-        return str(self.link.lost(findings[0])) if findings else None
+        return str(self.connection.lost(findings[0])) if findings else None
 
     def close(self) -> None:
-        self.link.close()
+        self.connection.close()
 
 
 def _with_end_marker(parcels: tf.data.Dataset) -> tf.data.Dataset:
@@ -142,10 +147,10 @@ class _Reader(ServiceReader):
         to_chunk: Callable[[list[Array]], Chunk],
         facts: Json,
     ) -> None:
-        super().__init__(route.link, to_chunk, facts)
+        super().__init__(route.connection, to_chunk, facts)
         self._route = route
         self._epoch = epoch
-        self._name = f"{route.link.config.job_name}-{route.stamp:x}-{serial}"
+        self._name = f"{route.connection.config.job_name}-{route.stamp:x}-{serial}"
         self._tally: dict[str, Json] = {"rows": 0, "arrived": {}}
         self._ends = tf.lookup.experimental.MutableHashTable(
             tf.int64, tf.int64, [0, 0], checkpoint=False, experimental_is_anonymous=True
@@ -154,13 +159,15 @@ class _Reader(ServiceReader):
 
     def connect(self) -> Batches:
         dataset, self.dataset_id = self._route.registration(self._epoch)
-        parcels = self.link.job(dataset, self.dataset_id, self._name, dynamic=True)
-        return Batches(self._route.batching.batch_rows(_marked_rows(parcels, self._ends)))
+        parcels = self.connection.job(dataset, self.dataset_id, self._name, dynamic=True)
+        rows = _marked_rows(parcels, self._ends)
+        self.batches = batches = Batches(self._route.batching.batch_rows(rows))
+        return batches
 
     def receive(self, batches: Batches) -> list[Array] | None:
         if (tensors := batches.next()) is None:
             self._ended = True
-            if self._route.rows == INFINITE or not self.link.knows(self.dataset_id):
+            if self._route.rows == INFINITE or not self.connection.knows(self.dataset_id):
                 raise self.lose(f"the job ended in the middle of epoch {self._epoch}")
             return None
         marks, tally = _tf.eager.view(tensors[-1]), self._tally

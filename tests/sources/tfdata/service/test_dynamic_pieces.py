@@ -7,8 +7,8 @@ import tensorflow as tf
 from dtensor_input import InputError
 from dtensor_input.cluster import probe
 from tests.mesh.test_slices import Dataset
-from tests.sources.tfdata.service.test_service import (
-    lasting_dispatcher,
+from tests.sources.tfdata.service.helpers import (
+    lasting,
     real_rows,
     service,
     through,
@@ -50,7 +50,7 @@ UNEVEN = {
 
 @pytest.fixture(scope="module")
 def two_workers():
-    dispatcher = lasting_dispatcher()
+    dispatcher = lasting(service.DispatchServer())
     worker = service.WorkerServer(service.WorkerConfig(dispatcher.target.removeprefix("grpc://")))
     yield dispatcher
     worker.stop()
@@ -75,7 +75,7 @@ def lose_a_piece(dispatcher):
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_a_piece_that_never_reached_a_worker_is_an_error(mesh, tmp_path, name):
-    dispatcher, source = lasting_dispatcher(), PIPELINES[name](tmp_path)
+    dispatcher, source = lasting(service.DispatchServer()), PIPELINES[name](tmp_path)
     with through(dispatcher, source, mesh, "dynamic", last_batch="pad") as dataset:
         iterator = iter(dataset)
         next(iterator)
