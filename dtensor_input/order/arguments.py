@@ -56,6 +56,10 @@ class Ordering:
     def _shuffles(self) -> bool:
         return getattr(self._order, "shuffle", True)
 
+    def check_batch_size(self, size: int) -> None:
+        if isinstance(self._order, GroupedOrder):
+            self._order.warn_unless_batches_of(size)
+
     def seeds(self, assignment: Assignment) -> tuple[int, int]:
         """The seeds for `transform` and for the order."""
         seed = assignment.shared_seed if self._seed is None else self._seed

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from dtensor_input import IndexedDataset
+from dtensor_input.batches.collate import Collator
 from dtensor_input.core import buffers
-from dtensor_input.core.types import LeafSpec
-from tests.sources.indexed.helpers import bind, chunks, columns_of
+from dtensor_input.tables.opening import open_table
+from tests.sources.indexed.helpers import columns_of, load
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 Pair = collections.namedtuple("Pair", "left right")
@@ -125,10 +126,10 @@ def test_bad_examples_are_named(examples, error, message):
 
 def test_only_the_second_dimension_of_a_padded_leaf_may_vary():
     rows = [np.ones((1, 2)), np.ones((3, 2)), np.ones((2, 2)), np.ones((2, 5))]
-    source = bind(IndexedDataset(rows), 2, padded=True)
-    assert source.element == LeafSpec(np.dtype("float64"), (None, 2))
+    dataset = load(IndexedDataset(rows), 2, padding_values=0)
+    assert dataset.element_spec[0] == spec([2, None, 2], "float64")
     with pytest.raises(ValueError, match=r"\(2, 5\) in row 3.*\(None, 2\).*output_signature"):
-        chunks(source.open(0))
+        list(dataset)
     signature = spec([None, None, None], "float64")
     assert collated(rows, 2, True, output_signature=signature)[0] == [r.tolist() for r in rows]
 
@@ -234,9 +235,9 @@ def test_a_transform_that_works_in_place_leaves_the_data_alone(as_columns):
 @pytest.mark.parametrize("kind", [np.asarray, np.asfortranarray, list])
 def test_leaves_can_be_aliased_by_tensors(kind, shuffle, collate):
     data = kind(np.ones((8, 3), np.float32))
-    source = bind(IndexedDataset(data, shuffle=shuffle, collate_fn=collate), 4)
-    for chunk in chunks(source.open(0)):
-        (leaf,) = chunk.leaves
+    table = open_table(data, None)
+    for rows in np.array([5, 0, 2, 7, 1, 6, 4, 3] if shuffle else range(8)).reshape(2, 4):
+        leaf = Collator(collate, None)(table.examples(rows), str) if collate else table.batch(rows)
         assert leaf.flags.writeable and leaf.flags.c_contiguous
         assert leaf.ctypes.data % buffers.ALIGNMENT == 0
         assert not any(np.shares_memory(leaf, row) for row in data)

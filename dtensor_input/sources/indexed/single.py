@@ -36,6 +36,7 @@ class IndexedSource(TableSource):
         max_bad_rows: int = 0,
     ) -> None:
         self._ordering, self._tf_transform = ordering, tf_transform
+        ordering.check_batch_size(assignment.global_batch_size)
         self.seeds = ordering.seeds(assignment)
         self.num_rows = INFINITE if ordering.repeat else ordering.length
         self.reorders = ordering.reorders

@@ -1,4 +1,3 @@
-import concurrent.futures
 import os
 import signal
 import subprocess
@@ -10,21 +9,11 @@ import tracemalloc
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import tensorflow as tf
 
-from dtensor_input import (
-    BatchSampler,
-    DistributedSampler,
-    IndexedDataset,
-    InputError,
-    RandomSampler,
-)
-from dtensor_input.core.types import INFINITE
-from tests.order import sampler_kinds
-from tests.sources.indexed.helpers import bind, chunks, columns_of, rows_of
-
-quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)
+from dtensor_input import BatchSampler, IndexedDataset, InputError, RandomSampler
+from tests.sources.indexed.helpers import columns_of, load, real_batches, rows_of
+from tests.support.oracle import wait_until
 
 
 def noisy(example, rng):
@@ -44,129 +33,36 @@ class Logged:
         return index
 
 
-def any_rows():
-    import tensorflow as tf
-
-    return tf.TensorSpec([None], tf.int64)
+ANY_ROWS = tf.TensorSpec([None], tf.int64)
 
 
-@quick
-@given(
-    st.integers(1, 40),
-    st.lists(st.integers(0, 2), min_size=1, max_size=9),
-    st.sampled_from(["sequential", "shuffle", "ours", "theirs"]),
-    st.booleans(),
-    st.booleans(),
-)
-def test_row_groups_together_read_the_epochs_order(length, owners, kind, pad, repeat):
-    def options():
-        return {
-            "sequential": {},
-            "shuffle": {"shuffle": True},
-            "ours": {"sampler": RandomSampler(range(length), True, length + 3, seed=2)},
-            "theirs": {"sampler": sampler_kinds.Counting(length)},
-        }[kind]
-
-    size = len(owners)
-    default = RandomSampler(range(length), seed=5) if kind == "shuffle" else range(length)
-    epochs = sampler_kinds.plain_epochs(options().get("sampler", default), 60)
-    order = [index for epoch in epochs[1 : None if repeat else 2] for index in epoch]
-    steps = 6 if repeat else (len(order) + pad * (size - 1)) // size
-
-    found, digests = {}, set()
-    for group in set(owners):
-        rows = np.flatnonzero(np.array(owners) == group)
-        dataset = IndexedDataset(np.arange(length), seed=5, repeat=repeat, **options())
-        source = bind(dataset, size, rows, pad=pad, clients=3)
-        assert source.num_rows == (INFINITE if repeat else len(order))
-        read = chunks(source.open(1), steps if repeat else None)
-        assert len(read) == steps
-        digests.add(tuple(chunk.order for chunk in read))
-        for step, chunk in enumerate(read):
-            assert (chunk.leaves is None) == (chunk.count == 0)
-            for place in range(chunk.count):
-                found[step * size + rows[place]] = chunk.leaves[0][place]
-    assert found == dict(enumerate(order[: steps * size]))
-    assert len(digests) == 1
+def children():
+    return {child.pid for child in psutil.Process().children(recursive=True)}
 
 
 def test_long_epochs_cross_blocks_of_positions():
-    source = bind(IndexedDataset(np.arange(9001), shuffle=True, seed=3), 7)
-    assert rows_of(source.open(0)) == list(RandomSampler(range(9001), seed=3))
+    dataset = load(IndexedDataset(np.arange(9001), shuffle=True, seed=3), 70)
+    assert rows_of(dataset) == list(RandomSampler(range(9001), seed=3))
 
 
 def test_transform_draws_depend_on_seed_epoch_and_position_alone():
-    def draws(size, rows=None, epoch=0, steps=None, **options):
-        dataset = IndexedDataset(range(12), transform=noisy, **{"seed": 1, **options})
-        return rows_of(bind(dataset, size, rows).open(epoch), steps, leaf=1)
+    def draws(size, epoch=0, steps=None, **options):
+        dataset = load(IndexedDataset(range(12), transform=noisy, **{"seed": 1, **options}), size)
+        dataset.set_epoch(epoch)
+        return rows_of(dataset, steps, leaf=1)
 
     first = draws(4)
     assert first[:2] == pytest.approx([0.15847711, 0.65943241], abs=1e-7)
     assert draws(5) == draws(4, shuffle=True) == first
-    assert draws(4, [1, 3]) == first[1::2]
     assert draws(8, steps=3, repeat=True) == first + draws(4, epoch=1)
     assert len({*first, *draws(4, epoch=1), *draws(4, seed=2)}) == 36
 
 
-def test_a_missing_seed_is_the_shared_one():
-    expected = list(RandomSampler(range(20), seed=123))
-    for options in ({"shuffle": True}, {"sampler": RandomSampler(range(20))}):
-        source = bind(IndexedDataset(range(20), **options), 4, clients=2, seed=123)
-        assert rows_of(source.open(0)) == expected
-        assert set(source.settings().values()) == {123}
-
-
-def test_clients_can_tell_a_per_rank_sampler():
-    ours = [IndexedDataset(range(8), sampler=DistributedSampler(range(8), 2, r)) for r in (0, 1)]
-    assert bind(ours[0], 4).identity() != bind(ours[1], 4).identity()
-    theirs = [bind(IndexedDataset(range(8), sampler=range(r, 8, 2)), 4) for r in (0, 1)]
-    assert theirs[0].open(0).read().order != theirs[1].open(0).read().order
-
-
-def test_a_group_reads_each_of_its_rows_once_and_no_other():
-    data = Logged(10)
-    source = bind(IndexedDataset(data), 4, [2, 3])
-    assert rows_of(source.open(0)) == data.reads == [2, 3, 6, 7]
-
-
 def test_dropped_rows_and_a_declared_signature_cost_no_reads():
     data = Logged(10)
-    source = bind(IndexedDataset(data, output_signature=any_rows()), 4, pad=False)
+    dataset = load(IndexedDataset(data, output_signature=ANY_ROWS), last_batch="drop")
     assert data.reads == []
-    assert rows_of(source.open(0)) == data.reads == list(range(8))
-
-
-def test_a_client_that_is_sent_its_slices_fetches_nothing():
-    data = Logged(6)
-    dataset = IndexedDataset(data, sampler=range(6), output_signature=any_rows(), num_workers=2)
-    source = bind(dataset, 4, reads=False)
-    read = chunks(source.open(0))
-    assert [(chunk.count, chunk.leaves) for chunk in read] == [(4, None), (2, None)]
-    assert all(chunk.order for chunk in read)
-    assert data.reads == [] and source.pool is None
-
-
-def test_only_rows_that_no_user_code_touches_are_repeatable():
-    data = np.arange(4)
-    assert rows_of(bind(IndexedDataset({"x": data}), 4, reads=False).open(0)) == [0, 1, 2, 3]
-    for dataset in (
-        IndexedDataset(data, transform=noisy),
-        IndexedDataset(data, collate_fn=np.stack),
-        IndexedDataset((data, Logged(4))),
-    ):
-        assert not bind(dataset, 4).repeatable
-
-
-def test_collate_fn_gets_real_rows_only():
-    calls = []
-
-    def collate(examples):
-        calls.append(examples)
-        return np.array(examples)
-
-    source = bind(IndexedDataset(range(9), collate_fn=collate), 4, [1, 3])
-    assert [chunk.count for chunk in chunks(source.open(0))] == [2, 2, 0]
-    assert calls == [[1, 3], [5, 7]]
+    assert len(list(dataset)) == 2 and data.reads == list(range(8))
 
 
 def test_kinds_of_data(tmp_path):
@@ -224,17 +120,16 @@ def test_batched_reads_are_used_where_offered():
 def test_columns_are_chosen_before_transform():
     data = [{"x": 1, "y": object()}, {"x": 2, "y": object()}, {"y": 3}]
     dataset = IndexedDataset(data, columns=["x"], transform=lambda example, rng: len(example))
-    reader = bind(dataset, 2).open(0)
-    assert rows_of(reader, 1) == [1, 1]
+    iterator = iter(load(dataset, 2))
+    assert rows_of(iterator, 1) == [1, 1]
     with pytest.raises(ValueError, match=r"Row 2 has no column 'x'. Its columns are \['y'\]"):
-        reader.read()
+        next(iterator)
 
 
 def test_fifty_million_rows_are_shuffled_without_storing_the_order():
     tracemalloc.start()
     try:
-        source = bind(IndexedDataset(range(50_000_000), shuffle=True), 64)
-        rows = rows_of(source.open(0), 3)
+        rows = rows_of(load(IndexedDataset(range(50_000_000), shuffle=True), 64), 3)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -262,6 +157,10 @@ def test_fifty_million_rows_are_shuffled_without_storing_the_order():
         ([1], {"seed": 1.5}, TypeError, "seed"),
         ([1], {"num_workers": -1}, ValueError, "num_workers"),
         ([1], {"transform": 3}, TypeError, "transform"),
+        ([1], {"tf_transform": 3}, TypeError, "tf_transform"),
+        ([1], {"tf_transform": max, "collate_fn": max}, ValueError, "not both"),
+        ([1], {"max_bad_rows": -1}, ValueError, "max_bad_rows"),
+        ([1], {"read_regions": "yes"}, TypeError, "read_regions"),
         ([1], {"collate_fn": 3}, TypeError, "collate_fn"),
         ([1], {"collate_fn_args": {"a": 1}}, ValueError, "no collate_fn"),
         ([1], {"shuffle": True, "sampler": [0]}, ValueError, "not both"),
@@ -319,35 +218,42 @@ def test_an_exception_keeps_its_type_and_gains_the_row(where, num_workers):
         collate_fn=lambda examples: [fail("collate_fn", example) for example in examples],
         num_workers=num_workers,
     )
-    source = bind(dataset, 4)
-    reader = source.open(0)
-    assert rows_of(reader, 1) == [0, 1, 2, 3]
-    with pytest.raises(Fault, match=f"no good\nRaised in .*{where}.*row 6"):
-        reader.read()
-    source.close()
+    with load(dataset) as batches:
+        iterator = iter(batches)
+        assert rows_of(iterator, 1) == [0, 1, 2, 3]
+        with pytest.raises(Fault, match=f"no good\nRaised in .*{where}.*row 6"):
+            next(iterator)
 
 
-def test_stop_iteration_does_not_pass_for_the_end():
-    with pytest.raises(RuntimeError, match=r"StopIteration.\nRaised in transform, on row 0"):
-        bind(IndexedDataset([1], transform=lambda example, rng: next(iter(()))), 1)
+@pytest.mark.parametrize("row", [0, 5])
+@pytest.mark.parametrize("end", [StopIteration, SystemExit])
+def test_an_error_in_a_transform_does_not_pass_for_the_end(end, row):
+    def transform(example, rng):
+        if example == row:
+            raise end(0)
+        return example
+
+    message = rf"{end.__name__}.*\nRaised in transform, on row {row}"
+    with pytest.raises(RuntimeError, match=message):
+        list(load(IndexedDataset(range(8), transform=transform)))
 
 
 def test_any_number_of_workers_gives_the_same_batches_in_every_epoch():
     def epochs(num_workers):
-        dataset = IndexedDataset(
+        data = IndexedDataset(
             np.arange(100), shuffle=True, seed=0, transform=noisy, num_workers=num_workers
         )
-        source = bind(dataset, 8, pad=False)
-        found, pids = [], []
-        for epoch in range(2):
-            found.append([[leaf.tolist() for leaf in c.leaves] for c in chunks(source.open(epoch))])
-            pids.append(set(source.pool.pids) if num_workers else set())
-        source.close()
-        assert pids[0] <= pids[1] and not any(map(psutil.pid_exists, pids[1]))
+        found, pids, others = [], [], children()
+        with load(data, 8) as dataset:
+            for _ in range(2):
+                found.append([[leaf.tolist() for leaf in step] for step in real_batches(dataset)])
+                pids.append(children() - others)
+        assert pids[0] <= pids[1] and len(pids[1]) >= num_workers
+        assert not any(map(psutil.pid_exists, pids[1]))
         return found
 
     expected = epochs(0)
-    assert list(map(len, expected)) == [12, 12]
+    assert list(map(len, expected)) == [13, 13]
     for num_workers in (1, 2, 4):
         assert epochs(num_workers) == expected
 
@@ -372,24 +278,24 @@ def test_a_worker_that_keeps_dying_names_the_rows():
         columns_of(IndexedDataset(range(8), transform=transform, num_workers=1), 2)
 
 
-def test_a_wait_for_a_worker_is_reported_and_ended_by_close():
+def test_close_ends_a_wait_for_a_worker(tmp_path):
     def transform(example, rng):
-        return time.sleep(600) if example == 2 else example
+        if example == 2:
+            (tmp_path / "stalled").touch()
+            time.sleep(600)
+        return example
 
-    source = bind(IndexedDataset(range(8), transform=transform, num_workers=1), 2)
-    reader = source.open(0)
-    reader.read()
-    reader.timeout = 60
-    threads = concurrent.futures.ThreadPoolExecutor(1)
-    read = threads.submit(reader.read)
-    deadline = time.monotonic() + 30
-    while not reader.wait and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert reader.wait.kind == "worker" and "row 2, row 3" in reader.wait.what
-    reader.close()
-    assert isinstance(read.exception(30), concurrent.futures.CancelledError)
-    source.close()
-    threads.shutdown()
+    def close():
+        wait_until((tmp_path / "stalled").exists)
+        dataset.close()
+
+    dataset = load(IndexedDataset(range(8), transform=transform, num_workers=1), 2)
+    iterator, closer = iter(dataset), threading.Thread(target=close)
+    next(iterator)
+    closer.start()
+    with pytest.raises(InputError, match="closed"):
+        next(iterator)
+    closer.join(30)
 
 
 def test_data_that_opens_files_on_first_use_reaches_workers(tmp_path):
@@ -409,17 +315,33 @@ def test_workers_reopen_a_sliced_memory_map(tmp_path):
     values = np.arange(400_000).reshape(-1, 1000)
     np.save(tmp_path / "x.npy", values)
     data = np.load(tmp_path / "x.npy", mmap_mode="r")[7:300:3, 5:]
-    source = bind(IndexedDataset(data, num_workers=1), 16)
-    assert rows_of(source.open(0)) == values[7:300:3, 5:].tolist()
-    (pid,) = source.pool.pids
-    assert str(tmp_path / "x.npy") in [m.path for m in psutil.Process(pid).memory_maps()]
-    source.close()
+    others = children()
+    with load(IndexedDataset(data, num_workers=1), 16) as dataset:
+        assert rows_of(dataset) == values[7:300:3, 5:].tolist()
+        maps = [m.path for pid in children() - others for m in psutil.Process(pid).memory_maps()]
+    assert str(tmp_path / "x.npy") in maps
+
+
+def test_grains_endless_mix_is_read_in_its_own_order():
+    grain = pytest.importorskip("grain")
+    parts = [grain.MapDataset.range(start, start + 5).repeat() for start in (0, 100)]
+    mixed = grain.MapDataset.mix(parts, [3, 1])
+    dataset = load(IndexedDataset(mixed))
+    assert dataset.cardinality() == tf.data.INFINITE_CARDINALITY
+    iterator = iter(dataset)
+    assert rows_of(iterator, 4) == [mixed[row] for row in range(16)]
+    iterator.skip(10**9)
+    assert rows_of(iterator, 1) == [mixed[4 * 10**9 + row] for row in range(16, 20)]
+    with pytest.raises(ValueError, match=r"leave shuffle and sampler out.*data\[:n\]"):
+        IndexedDataset(mixed, shuffle=True)
 
 
 def test_the_source_needs_no_heavy_import():
     code = (
         "import sys, dtensor_input, dtensor_input.interop.hf_columns;"
         "dtensor_input.IndexedDataset([1], sampler=dtensor_input.RandomSampler([1]));"
+        "one = dtensor_input.IndexedDataset([1], tf_transform=max);"
+        "dtensor_input.MixedDataset({'a': one}, {'a': 1});"
         "print({'tensorflow', 'pyarrow', 'datasets', 'torch'} & set(sys.modules))"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60)

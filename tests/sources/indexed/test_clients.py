@@ -1,0 +1,129 @@
+"""Indexed data on two real clients."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from dtensor_input import (
+    DistributedSampler,
+    IndexedDataset,
+    InputError,
+    MixedDataset,
+    RandomSampler,
+    read_tokens,
+    to_numpy,
+)
+from tests.cluster.checks import batches, by_batch, real_rows, whole
+from tests.sources.indexed.test_indexed import ANY_ROWS, Logged
+from tests.support.clients import on_clients
+
+
+def flat(steps):
+    return [row for step in steps for row in step]
+
+
+def case_a_client_reads_each_of_its_rows_once_and_collates_no_filler(client):
+    data, calls = Logged(9), []
+
+    def collate(examples):
+        calls.append(examples)
+        return np.array(examples)
+
+    with by_batch(IndexedDataset(data, collate_fn=collate), client.mesh(batch=2), 4, last_batch="pad") as dataset:
+        assert flat(real_rows(client, dataset)) == list(range(9))
+    assert calls == [[[0, 1], [4, 5], [8]], [[2, 3], [6, 7]]][client.id]
+    assert data.reads == flat(calls)
+
+
+def case_a_client_that_is_sent_its_slices_fetches_nothing(client):
+    data, mesh = Logged(8), client.mesh(model=2, batch=2)
+    with by_batch(IndexedDataset(data, sampler=range(8), output_signature=ANY_ROWS), mesh, 4) as dataset:
+        assert flat(batches(client, dataset)) == list(range(8))
+    assert data.reads == ([] if client.id else list(range(8)))
+
+
+def case_only_rows_that_no_user_code_touches_are_read_by_each_client(client):
+    # The clients' rows differ in a place that no fingerprint samples.
+    rows, mesh = np.zeros((4, 4000), np.int32), client.mesh(model=2, batch=1)
+    rows[:, 0] = client.id
+    for data, reader in [
+        (IndexedDataset(rows), client.id),
+        (IndexedDataset(rows, transform=lambda row, rng: row), 0),
+        (IndexedDataset(rows, tf_transform=lambda row, seed: row), 0),
+        (IndexedDataset(rows, collate_fn=np.stack), 0),
+        (IndexedDataset((rows, Logged(4))), 0),
+    ]:
+        with by_batch(data, mesh, 4) as dataset:
+            (batch,) = dataset
+            (part,) = tf.experimental.dtensor.unpack(tf.nest.flatten(batch)[0])
+        assert part.numpy()[:, 0].tolist() == [reader] * 4
+
+
+def case_a_missing_seed_is_shared(client):
+    for options in ({"shuffle": True}, {"sampler": RandomSampler(range(20))}):
+        with by_batch(IndexedDataset(range(20), **options), client.mesh(batch=2), 4) as dataset:
+            seed = dataset.state_dict()["source"]["order_seed"]
+            assert flat(batches(client, dataset)) == list(RandomSampler(range(20), seed=seed))
+
+
+def case_a_sampler_for_each_rank_is_an_error(client):
+    for sampler in (DistributedSampler(range(8), 2, client.id), range(client.id, 8, 2)):
+        dataset = by_batch(IndexedDataset(range(8), sampler=sampler), client.mesh(batch=2), 4)
+        with dataset, pytest.raises(InputError, match=r"disagree on (the )?order"):
+            list(dataset)
+
+
+def case_a_state_continues_on_other_row_groups_and_batch_sizes(client):
+    def single():
+        return IndexedDataset(range(240), shuffle=True, transform=lambda row, rng: row + rng.random())
+
+    def mixed():
+        sources = {"a": single(), "b": IndexedDataset([-1.0, -2.0, -3.0], shuffle=True)}
+        return MixedDataset(sources, {"a": 3, "b": 1}, length=240)
+
+    for make in (single, mixed):
+        with by_batch(make(), client.mesh(batch=2), 12) as dataset:
+            iterator = iter(dataset)
+            iterator.skip(7)
+            state, origins = iterator.state_dict(), iterator.origins()
+            expected = flat(batches(client, iterator) + batches(client, dataset))
+        assert client.gather((state, origins)) == [(state, origins)] * 2
+        assert len(origins) == 12 and len(expected) == 156 + 240
+        for dims, size in [({"batch": 4}, 4), ({"model": 2, "batch": 3}, 6)]:
+            with by_batch(make(), client.mesh(**dims), size) as dataset:
+                dataset.load_state_dict(state)
+                assert flat(batches(client, dataset) + batches(client, dataset)) == expected
+
+
+def case_a_bad_row_is_filler_for_every_client_of_its_group(client):
+    data = IndexedDataset(range(7), transform=lambda i, _: [i // (i != 2)] * i, max_bad_rows=1)
+    for dims in ({"batch": 2}, {"model": 2, "batch": 2}):
+        with by_batch(data, client.mesh(**dims), 4, last_batch="pad", padding_values=0) as dataset:
+            assert [sum(row) for row in flat(real_rows(client, dataset))] == [0, 1, 9, 16, 25, 36]
+
+
+def case_rows_grow_on_the_left_to_the_longest_of_any_client(client):
+    def collate(rows):
+        return np.array([[0] * (max(map(len, rows)) - len(row)) + row for row in rows])
+
+    data = IndexedDataset([[1], [2] * 2, [3] * 3, [5] * 5], collate_fn=collate)
+    with by_batch(data, client.mesh(batch=2), 4, padding_values=0, padding_side="left") as dataset:
+        assert batches(client, dataset) == [[[0] * (5 - n) + [n] * n for n in (1, 2, 3, 5)]]
+
+
+def case_clients_compare_their_data_and_their_mix(client):
+    mesh, file = client.mesh(batch=2), client.folder / f"{client.id}.bin"
+    np.uint16([client.id + 1, 0] * 4).tofile(file)
+    table = IndexedDataset(read_tokens(file, "uint16", eos=0, cache_dir=client.folder / "cache"))
+    with by_batch(table, mesh, 4) as dataset, pytest.raises(InputError, match="fingerprint"):
+        list(dataset)
+    for data, options in [(table, {"check_data": False}), (IndexedDataset([client.id] * 4), {})]:
+        with by_batch(data, mesh, 4, **options) as dataset, pytest.warns(match="fingerprint"):
+            assert len(whole(client, dataset)) == 1
+    sources = {name: IndexedDataset(range(4)) for name in "ab"}
+    with by_batch(MixedDataset(sources, {"a": 1, "b": 1 + client.id}), mesh, 4) as dataset:
+        with pytest.raises(InputError, match="disagree on the mix's weights"):
+            to_numpy(next(iter(dataset)))
+
+
+test_on_two = on_clients(__name__, 2)
