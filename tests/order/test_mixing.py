@@ -59,14 +59,21 @@ def test_a_tiny_weight_gets_its_rows():
 
 
 def test_the_scale_of_the_weights_changes_nothing():
-    first, *others = ([0.6, 0.3, 0.1], [6, 3, 1], [1 / 5, 1 / 10, 1 / 30], np.float32([0.6, 0.3, 0.1]))
+    first, *others = (
+        [0.6, 0.3, 0.1],
+        [6, 3, 1],
+        [1 / 5, 1 / 10, 1 / 30],
+        np.float32([0.6, 0.3, 0.1]),
+    )
     expected = mix_of((0, first)).locate(np.arange(5000))[0].tolist()
     for weights in others:
         assert mix_of((0, weights)).locate(np.arange(5000))[0].tolist() == expected
 
 
 @quick
-@given(st.lists(st.tuples(st.integers(1, 3000) | rows.map(lambda n: n + 1), rows, rows), min_size=1))
+@given(
+    st.lists(st.tuples(st.integers(1, 3000) | rows.map(lambda n: n + 1), rows, rows), min_size=1)
+)
 def test_many_shuffles_at_once_are_each_alone(orders):
     which = np.arange(40) % len(orders)
     places = np.array([(7919 * row) % orders[one][0] for row, one in enumerate(which)])

@@ -37,7 +37,9 @@ def divided(client, data, **options):
     # Each client has two devices, which lie side by side in one chunk.
     mesh = client.mesh(x=4, y=2)
     layouts = options.pop("layouts", lambda volume: volume)(layout(mesh, None, "x", "y", None))
-    return DTensorDataset(data, mesh=mesh, global_batch_size=2, layouts=layouts, timeout=30, **options)
+    return DTensorDataset(
+        data, mesh=mesh, global_batch_size=2, layouts=layouts, timeout=30, **options
+    )
 
 
 def read_shuffled(client, array, **options):
@@ -57,7 +59,11 @@ def assert_own_share(asked):
 
 def case_zarr_fetches_only_the_clients_chunks(client):
     path, fetched = client.folder / "x.zarr", []
-    client.once(lambda: zarr.create_array(path, data=volumes(), chunks=(1, 16, 64, 64), compressors=None) and 0)
+    client.once(
+        lambda: (
+            zarr.create_array(path, data=volumes(), chunks=(1, 16, 64, 64), compressors=None) and 0
+        )
+    )
 
     class Store(zarr.storage.LocalStore):
         async def get(self, *arguments, **options):

@@ -38,7 +38,11 @@ def columns_of(data, size=4, padded=False):
             runs.append(real_batches(dataset))
     element = dataset.element_spec[0]
     columns = [
-        [_unpadded(*pair) for pairs in zip(*steps, strict=True) for pair in zip(*pairs, strict=True)]
+        [
+            _unpadded(*pair)
+            for pairs in zip(*steps, strict=True)
+            for pair in zip(*pairs, strict=True)
+        ]
         for steps in zip(*(zip(*run, strict=True) for run in runs), strict=True)
     ]
     dtypes = ["object" if s.dtype == tf.string else s.dtype.name for s in tree.flatten(element)]

@@ -84,7 +84,9 @@ def test_filler_among_rows_of_unequal_length():
 def test_one_more_than_the_limit_is_an_error_at_its_step_and_the_state_is_kept(where):
     iterator = iter(load(failing(where, 16, [2, 5, 13], max_bad_rows=2)))
     assert len(rows_of(iterator, 3)) == 10
-    with pytest.raises(InputError, match=r"Row 13 is bad, after the 2 that max_bad_rows forgives: .*(trunc|zero)"):
+    with pytest.raises(
+        InputError, match=r"Row 13 is bad, after the 2 that max_bad_rows forgives: .*(trunc|zero)"
+    ):
         next(iterator)
     again = load(failing(where, 16, [2, 5, 13], max_bad_rows=2))
     assert rows_of(restored(again, iterator.state_dict())) == [12, 14, 15]

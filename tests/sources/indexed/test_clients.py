@@ -29,7 +29,9 @@ def case_a_client_reads_each_of_its_rows_once_and_collates_no_filler(client):
         calls.append(examples)
         return np.array(examples)
 
-    with by_batch(IndexedDataset(data, collate_fn=collate), client.mesh(batch=2), 4, last_batch="pad") as dataset:
+    with by_batch(
+        IndexedDataset(data, collate_fn=collate), client.mesh(batch=2), 4, last_batch="pad"
+    ) as dataset:
         assert flat(real_rows(client, dataset)) == list(range(9))
     assert calls == [[[0, 1], [4, 5], [8]], [[2, 3], [6, 7]]][client.id]
     assert data.reads == flat(calls)
@@ -37,7 +39,9 @@ def case_a_client_reads_each_of_its_rows_once_and_collates_no_filler(client):
 
 def case_a_client_that_is_sent_its_slices_fetches_nothing(client):
     data, mesh = Logged(8), client.mesh(model=2, batch=2)
-    with by_batch(IndexedDataset(data, sampler=range(8), output_signature=ANY_ROWS), mesh, 4) as dataset:
+    with by_batch(
+        IndexedDataset(data, sampler=range(8), output_signature=ANY_ROWS), mesh, 4
+    ) as dataset:
         assert flat(batches(client, dataset)) == list(range(8))
     assert data.reads == ([] if client.id else list(range(8)))
 
@@ -75,7 +79,9 @@ def case_a_sampler_for_each_rank_is_an_error(client):
 
 def case_a_state_continues_on_other_row_groups_and_batch_sizes(client):
     def single():
-        return IndexedDataset(range(240), shuffle=True, transform=lambda row, rng: row + rng.random())
+        return IndexedDataset(
+            range(240), shuffle=True, transform=lambda row, rng: row + rng.random()
+        )
 
     def mixed():
         sources = {"a": single(), "b": IndexedDataset([-1.0, -2.0, -3.0], shuffle=True)}

@@ -33,9 +33,9 @@ def alone(name, count):
 
 def test_released_sequence():
     iterator = iter(load(mix(), 12))
-    assert rows_of(iterator, 1) == [0]
+    assert rows_of(iterator, 1) == [1, 11543, 5, 11754, 6, 2, 20003, 0, 10701, 3, 4, 11945]
     iterator.skip(10**11)
-    assert rows_of(iterator, 1) == [0]
+    assert rows_of(iterator, 1) == [6, 11548, 3, 0, 20012, 4, 10083, 5, 1, 11607, 0, 10749]
 
 
 def test_each_source_is_read_through_in_the_order_that_it_has_alone():
@@ -53,7 +53,9 @@ def test_each_source_is_read_through_in_the_order_that_it_has_alone():
 
 def test_equal_weights_put_both_sources_in_every_batch():
     sources = {name: IndexedDataset({"x": np.arange(200)}) for name in "ba"}
-    found, dtypes = columns_of(MixedDataset(sources, {"a": 1, "b": 1}, length=400, source_key="s"), 8)
+    found, dtypes = columns_of(
+        MixedDataset(sources, {"a": 1, "b": 1}, length=400, source_key="s"), 8
+    )
     assert found == {"x": np.repeat(range(200), 2).tolist(), "s": [1, 0] * 200}
     assert dtypes["s"] == "int32"
 
@@ -72,7 +74,11 @@ def test_transforms_draw_as_they_do_alone_and_a_collator_sees_every_source():
 
     sources = {name: source(name, seed=5, transform=noisy) for name in "ac"}
     data = MixedDataset(
-        sources, {"a": 1, "c": 1}, collate_fn=lambda rows, key: {key: np.array(rows)}, collate_fn_args={"key": "x"}, source_key="z"
+        sources,
+        {"a": 1, "c": 1},
+        collate_fn=lambda rows, key: {key: np.array(rows)},
+        collate_fn_args={"key": "x"},
+        source_key="z",
     )
     rows = rows_of(load(data, 8), 5)
     for first, name in enumerate("ac"):
@@ -83,7 +89,9 @@ def test_transforms_draw_as_they_do_alone_and_a_collator_sees_every_source():
 @pytest.mark.parametrize(("length", "last_batch"), [(None, "drop"), (8, "drop"), (10, "pad")])
 def test_resumes_from_every_step_of_a_schedule(length, last_batch):
     stages = [(0, WEIGHTS), (6, {"a": 0, "b": 1, "c": 1}), (12, {"a": 2, "b": 0, "c": 1})]
-    assert_resumable(lambda: load(mix(stages, length=length, seed=None), last_batch=last_batch), max_steps=6)
+    assert_resumable(
+        lambda: load(mix(stages, length=length, seed=None), last_batch=last_batch), max_steps=6
+    )
 
 
 def test_epochs_carry_on_even_past_a_remainder_of_another_batch_size():
@@ -162,7 +170,9 @@ def test_origins_describe_and_checkpoints(tmp_path):
     iterator.skip(6)
     path = tf.train.Checkpoint(input=iterator).save(tmp_path / "run")
     rows = to_numpy(tf.function(lambda iterator: next(iterator)[0])(iterator)).tolist()
-    assert iterator.origins() == [Origin("abc"[row // 10_000], row % 10_000, None, None) for row in rows]
+    assert iterator.origins() == [
+        Origin("abc"[row // 10_000], row % 10_000, None, None) for row in rows
+    ]
     text = " ".join(dataset.describe().split())
     assert "a 7 rows, share 60%, 6.00 laps" in text and "c 13 rows, share 10%, 0.54 laps" in text
     other = iter(load(mix(seed=None), 10))

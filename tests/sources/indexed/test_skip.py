@@ -19,7 +19,9 @@ ORDERS = {
 @pytest.mark.parametrize("steps", [0, 1, 4, 5, 9])
 def test_skipping_is_reading_and_throwing_away(order, last_batch, steps):
     def start():
-        data = IndexedDataset(range(22), seed=0, transform=lambda i, rng: i + rng.random(), **ORDERS[order]())
+        data = IndexedDataset(
+            range(22), seed=0, transform=lambda i, rng: i + rng.random(), **ORDERS[order]()
+        )
         iterator = iter(load(data, last_batch=last_batch))
         next(iterator)
         return iterator
@@ -31,7 +33,9 @@ def test_skipping_is_reading_and_throwing_away(order, last_batch, steps):
         next(read)
     assert skipped.state_dict() == read.state_dict()
     assert skipped.origins() == read.origins()
-    np.testing.assert_equal(*([to_numpy(b) for _, b in zip("abc", it, strict=False)] for it in (skipped, read)))
+    np.testing.assert_equal(
+        *([to_numpy(b) for _, b in zip("abc", it, strict=False)] for it in (skipped, read))
+    )
 
 
 def test_a_computed_order_skips_without_reading_and_gets_past_an_error():
@@ -58,14 +62,19 @@ def test_origins_are_the_rows_of_the_last_batch_however_it_was_read(order):
         iterator.origins()
     for read in [next, tf.function(lambda iterator: next(iterator))] * 3:
         rows, mask = to_numpy(read(iterator))
-        expected = [Origin(None, row, None, None) if real else None for row, real in zip(rows, mask, strict=True)]
+        expected = [
+            Origin(None, row, None, None) if real else None
+            for row, real in zip(rows, mask, strict=True)
+        ]
         assert iterator.origins() == expected
     assert (None in expected) == (order != "repeat")
 
 
 def test_origins_name_the_file_and_record_through_a_selection(tmp_path):
     for number in (0, 1):
-        np.uint16([[10 * number + row + 1, 0] for row in range(4)]).tofile(tmp_path / f"{number}.bin")
+        np.uint16([[10 * number + row + 1, 0] for row in range(4)]).tofile(
+            tmp_path / f"{number}.bin"
+        )
     table = read_tokens(str(tmp_path / "*.bin"), "uint16", eos=0, cache_dir=tmp_path / "cache")
 
     def make():
@@ -80,7 +89,9 @@ def test_origins_name_the_file_and_record_through_a_selection(tmp_path):
         assert [7, 2, 5, 0, 6][origin.index] == 4 * (token // 10) + origin.record
 
 
-@pytest.mark.parametrize(("steps", "error"), [(-1, ValueError), (1.5, TypeError), (2**62, ValueError)])
+@pytest.mark.parametrize(
+    ("steps", "error"), [(-1, ValueError), (1.5, TypeError), (2**62, ValueError)]
+)
 def test_a_bad_skip_changes_nothing(steps, error):
     iterator = iter(load(IndexedDataset(range(8), repeat=True)))
     with pytest.raises(error, match=r"steps|2\*\*62"):
