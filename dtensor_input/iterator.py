@@ -10,8 +10,9 @@ from . import _tf
 from .checkpoint import Checkpointed
 from .core import tree
 from .core.errors import check_int
+from .core.once import once_property
 from .core.types import Json, Origin
-from .graph.feeder import Feeder, ticket_for
+from .graph.launch import Handle
 from .graph.traced import IteratorSpec, Optional, TracedIterator
 from .pipeline.epochs import Epochs
 from .pipeline.run import Pipeline
@@ -26,9 +27,7 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
 
     def __init__(self, epochs: Epochs, spec: IteratorSpec, pipeline: Pipeline) -> None:
         self._epochs, self._spec = epochs, spec
-        self._feeder = Feeder(epochs.plan, pipeline)
-        self._feeder.owner = weakref.ref(self)
-        self._ticket: tf.Tensor | None = None
+        self._handle = Handle(epochs.plan, pipeline, weakref.ref(self))
 
     @property
     def element_spec(self) -> Any:
@@ -37,12 +36,12 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
 
     @property
     def epoch(self) -> int:
-        return self._feeder.pipeline.epoch
+        return self._handle.pipeline.epoch
 
     @property
     def step(self) -> int:
         """How many batches of this epoch have been handed out."""
-        return self._feeder.pipeline.step
+        return self._handle.pipeline.step
 
     def __iter__(self) -> Any:
         return self if tf.executing_eagerly() else self._captured()
@@ -50,10 +49,10 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
     def __next__(self) -> Any:
         if not tf.executing_eagerly():
             return next(self._captured())
-        slices = self._feeder.pipeline.take()
+        slices = self._handle.pipeline.take()
         if slices is None:
             raise StopIteration
-        return tree.unflatten(self._epochs.plan.structure, self._feeder.pack(slices))
+        return tree.unflatten(self._epochs.plan.structure, self._handle.pack(slices))
 
     def next(self) -> Any:
         return next(self)
@@ -87,18 +86,18 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
         """
         if not tf.executing_eagerly():
             raise TypeError("Call skip outside tf.function.")
-        self._feeder.pipeline.skip(check_int("steps", steps, 0))
+        self._handle.pipeline.skip(check_int("steps", steps, 0))
 
     def origins(self) -> list[Origin | None]:
         """Where each row of the last global batch, read or skipped, came from. Filler is None."""
-        return self._feeder.pipeline.origins()
+        return self._handle.pipeline.origins()
 
     def stats(self, reset: bool = False) -> dict[str, Any]:
         """How fast steps came, and how long and for what the loop waited.
 
         It covers the time since the first read, or since the last call with `reset`.
         """
-        stats = self._feeder.pipeline.stats
+        stats = self._handle.pipeline.stats
         report = stats.report()
         if reset:
             stats.reset()
@@ -106,17 +105,17 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
 
     def state_dict(self) -> dict[str, Json]:
         """The position after the last batch handed out, as JSON values. Waits on no client."""
-        return self._epochs.state(self._feeder.pipeline)
+        return self._epochs.state(self._handle.pipeline)
 
     def load_state_dict(self, state: dict[str, Json]) -> None:
         """Continues from `state`, and has the dataset's later epochs follow from it."""
         loaded = self._epochs.load(state)
-        self._feeder.pipeline.close("another state was loaded")
-        self._feeder.pipeline = self._epochs.start(loaded)
+        self._handle.pipeline.close("another state was loaded")
+        self._handle.pipeline = self._epochs.start(loaded)
 
     def close(self) -> None:
         """Stops reading ahead. Dropping the iterator does the same, once a newer one exists."""
-        self._feeder.pipeline.close()
+        self._handle.pipeline.close()
 
     @property
     def _type_spec(self) -> IteratorSpec:
@@ -125,16 +124,13 @@ class DTensorIterator(Checkpointed, tf.data.Iterator):
     def __tf_tracing_type__(self, _: Any) -> IteratorSpec:
         return self._spec
 
-    def _resource(self) -> tf.Tensor:
-        if self._ticket is None:
-            self._ticket = ticket_for(self._feeder)
-        return self._ticket
-
-    # The name that `input_signature=[tf.data.IteratorSpec(...)]` looks for.
-    _iterator_resource = property(_resource)
+    @once_property
+    def _iterator_resource(self) -> tf.Tensor:
+        """Under the name that `input_signature=[tf.data.IteratorSpec(...)]` looks for."""
+        return self._handle.new_tensor()
 
     def _captured(self) -> TracedIterator:
-        return TracedIterator(self._type_spec, tf.convert_to_tensor(self._resource()))
+        return TracedIterator(self._type_spec, tf.convert_to_tensor(self._iterator_resource))
 
 
 _tf.function.teach_autograph(DTensorIterator)

@@ -1,11 +1,10 @@
 """tf.data's datasets and iterators."""
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.experimental.ops import distribute
-from tensorflow.python.data.ops import dataset_ops, map_op
+from tensorflow.python.data.ops import dataset_ops
 
 
 def plain_options() -> tf.data.Options:
@@ -17,23 +16,6 @@ def plain_options() -> tf.data.Options:
     options.experimental_symbolic_checkpoint = False
     options.experimental_warm_start = False
     return options
-
-
-def iterator_resource(iterator: tf.data.Iterator) -> tf.Tensor:
-    return iterator._iterator_resource
-
-
-def restart_iterator(iterator: tf.data.Iterator) -> None:
-    tf.raw_ops.MakeIterator(
-        dataset=iterator._dataset._variant_tensor, iterator=iterator._iterator_resource
-    )
-
-
-def resumable_map(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
-    """A map on the caller's thread. An OutOfRangeError in it ends that one read, and no other."""
-    return map_op._MapDataset(
-        dataset, function, use_inter_op_parallelism=False, preserve_cardinality=False
-    )
 
 
 def flat_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -1,8 +1,7 @@
 """Tensors and eager ops."""
 
-import collections
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -32,7 +31,10 @@ def host_device() -> str:
 
 
 def on_host() -> Any:
-    """A scope for plain TensorFlow work, also inside `dtensor.default_mesh`."""
+    """The scope of all host work, which a visible GPU or `dtensor.default_mesh` would take.
+
+    It holds for one thread.
+    """
     return tf.device(host_device())
 
 
@@ -70,25 +72,13 @@ def bind_op(
     return run
 
 
-def enqueue_all(
-    devices: Sequence[str], inputs: Iterable[Sequence[tf.Tensor]], dtypes: list[int]
-) -> None:
-    """Runs one enqueue per device. No bytecode runs between them, so Ctrl-C cannot part them."""
-    handle, attrs = _handle(), ("Tcomponents", dtypes, "timeout_ms", -1)
-    # Moving a tensor between CPU devices shares its memory. Left to the op, the move would go
-    # through a rendezvous that any thread's failing op aborts.
-    calls = [
-        (
-            handle,
-            device,
-            "QueueEnqueueV2",
-            [queue, *(t._copy_to_device(device) for t in rest)],
-            attrs,
-            0,
-        )
-        for device, (queue, *rest) in zip(devices, inputs, strict=True)
-    ]
-    collections.deque(itertools.starmap(pywrap_tfe.TFE_Py_Execute, calls), 0)
+def copy_to_gpu(tensor: tf.Tensor, device: str) -> tf.Tensor:
+    """Copies on the caller's thread, and unlike `dtensor.pack` without holding the GIL."""
+    dtype = tensor.dtype.as_datatype_enum
+    # The kernel of Identity would leave int32 on the host, for `pack` to copy.
+    if tensor.dtype == tf.int32:
+        return bind_op("Bitcast", device, [tensor], 1, T=dtype, type=dtype)()[0]
+    return bind_op("Identity", device, [tensor], 1, T=dtype)()[0]
 
 
 @once

@@ -33,7 +33,7 @@ def add_function_def(definition: Any) -> None:
         context.context().add_function_def(definition)
 
 
-def add_twin(definition: Any, suffix: str) -> bytes:
+def add_copy(definition: Any, suffix: str) -> bytes:
     """Registers `definition` under its name plus `suffix`, which DTensor compiles afresh."""
     definition.signature.name += suffix
     add_function_def(definition)

@@ -39,7 +39,7 @@ Leaf: TypeAlias = Array | RaggedRows
 class Wait:
     """A wait on another process, which the pipeline reports and puts a deadline on."""
 
-    kind: Literal["worker", "service", "client"]
+    kind: Literal["worker", "service", "client", "devices"]
     what: str  # reads after "waiting for": "worker 1 to load rows 3, 17, 40"
     since: float = dataclasses.field(default_factory=time.monotonic)
 

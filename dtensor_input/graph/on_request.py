@@ -3,7 +3,7 @@
 import concurrent.futures
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,50 +12,55 @@ from .. import _tf
 from ..core import background
 from ..mesh import devices
 from ..pipeline.run import Pipeline
-from .ports import Port
+from .queues import DeviceQueues
 
 # How long a call may take to wind down after Ctrl-C.
 _CTRL_C_SECONDS = 2.0
 
 
-def as_op_error(error: Exception) -> Exception:
-    """Inside `tf.function`, any fault is an OpError with the same message."""
-    if isinstance(error, tf.errors.OpError):
-        return error
-    lines = [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]
-    wrapped = tf.errors.UnknownError(None, None, "\n".join(lines))
-    wrapped.__cause__ = error
-    return wrapped
+class OpErrors:
+    """A scope in which any fault becomes an OpError with the same message, as in a graph."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, tf.errors.OpError):
+            lines = [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]
+            raise tf.errors.UnknownError(None, None, "\n".join(lines)) from error
 
 
-def run(launch: Callable[[], Any], lines: Sequence[tuple[Pipeline, Port]]) -> Any:
+def run(launch: Callable[[], Any], lines: Sequence[tuple[Pipeline, DeviceQueues]]) -> Any:
     """Returns once the call has finished, since until then it may ask for more."""
     # A failing call cancels all pending work, so the steps before it are let finish.
     background.start(_tf.dtensor.wait_for_devices).result()
-    unwanted, taking = threading.Event(), threading.Lock()
+    unwanted = threading.Event()
     faults: list[Exception] = []
 
-    def answer(pipeline: Pipeline, port: Port) -> None:
-        for _ in port.requests():
+    def answer(pipeline: Pipeline, queues: DeviceQueues, requests: Iterator[Any]) -> None:
+        for _ in requests:
             try:
                 if unwanted.is_set():
                     raise KeyboardInterrupt
-                with taking:
-                    port.put(pipeline.take(unwanted))
+                with OpErrors():
+                    queues.put(pipeline.take(unwanted))
             except BaseException as error:
-                faults.extend([as_op_error(error)] if isinstance(error, Exception) else [])
-                port.put_failure()
+                faults.extend([error] if isinstance(error, Exception) else [])
+                queues.put_failure()
 
     def wind_down() -> None:
         try:
             _tf.dtensor.wait_for_devices()
         finally:
-            for _, port in lines:
-                port.hang_up()
+            for _, queues in lines:
+                queues.hang_up()
             concurrent.futures.wait(servers)
 
     # Other threads do the blocking, so that this one sees Ctrl-C.
-    servers = [background.start(functools.partial(answer, *line)) for line in lines]
+    servers = [
+        background.start(functools.partial(answer, pipeline, queues, queues.requests()))
+        for pipeline, queues in lines
+    ]
     done = None
     try:
         outputs = launch()
@@ -64,11 +69,11 @@ def run(launch: Callable[[], Any], lines: Sequence[tuple[Pipeline, Port]]) -> An
     except BaseException as error:
         unwanted.set()
         ended = background.finishes(done or background.start(wind_down), _CTRL_C_SECONDS)
-        for _, port in lines:
-            port.abandoned = not ended
+        for _, queues in lines:
+            queues.abandoned = not ended
             if ended:
-                devices.recover(port.mesh)
-                port.reset()
+                devices.recover(queues.mesh)
+                queues.reset()
         if faults and isinstance(error, tf.errors.OpError):
             raise faults[0] from faults[0].__cause__
         raise

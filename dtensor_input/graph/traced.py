@@ -38,12 +38,12 @@ class IteratorSpec(tf.TypeSpec):
         return (tf.TensorSpec([], tf.resource),)
 
     def _to_components(self, value: Any) -> tuple[tf.Tensor]:
-        return (value._resource(),)
+        return (value._iterator_resource,)
 
     def _from_components(self, components: Any) -> Any:
         if tf.executing_eagerly():
-            feeder = getattr(components[0], "_dtensor_input", None)
-            if feeder and (iterator := feeder.owner()):
+            handle = getattr(components[0], "_dtensor_input", None)
+            if handle and (iterator := handle.owner()):
                 return iterator
             raise TypeError(CANNOT_RETURN)
         return TracedIterator(self, components[0])
@@ -60,7 +60,7 @@ class IteratorSpec(tf.TypeSpec):
     # The two below only spare each call the walks that TypeSpec's versions make.
 
     def to_tensors(self, value: Any) -> list[tf.Tensor]:
-        return [value._resource()]
+        return [value._iterator_resource]
 
     def __eq__(self, other: object) -> bool:
         return self is other or super().__eq__(other)
@@ -76,7 +76,7 @@ def fits(given: Any, expected: Any) -> bool:
 class TracedIterator(tf.data.Iterator):
     def __init__(self, spec: IteratorSpec, resource: tf.Tensor) -> None:
         self._spec = spec
-        self._handle = resource
+        self._iterator_resource = resource
         self._flat = _tf.function.graph_iterator(resource, tuple(tree.flatten(spec.element_spec)))
         self._reads = 0
 
@@ -87,9 +87,6 @@ class TracedIterator(tf.data.Iterator):
     @property
     def _type_spec(self) -> IteratorSpec:
         return self._spec
-
-    def _resource(self) -> tf.Tensor:
-        return self._handle
 
     def __next__(self) -> Any:
         self._reads += 1
@@ -115,9 +112,9 @@ class TracedIterator(tf.data.Iterator):
 
 
 def _placed(spec: IteratorSpec, leaves: Any) -> Any:
-    """Iterators live on the host, so a batch for an accelerator mesh is copied there."""
+    """TPUs have no queues, so their batch is read on the host and copied."""
     layouts = [dtensor.Layout.from_string(text) for text in spec.layouts]
-    if layouts[0].mesh.device_type() != "CPU":
+    if layouts[0].mesh.device_type() == "TPU":
         leaves = map(dtensor.copy_to_mesh, leaves, layouts)
     return tree.unflatten(spec.element_spec, leaves)
 

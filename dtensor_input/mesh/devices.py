@@ -1,5 +1,6 @@
-"""Waiting for DTensor's asynchronous work, and putting a mesh right after a step has failed."""
+"""Copying slices to a mesh's GPUs, and putting a mesh right after a step has failed."""
 
+import concurrent.futures
 import contextlib
 from typing import Any
 
@@ -8,7 +9,25 @@ import tensorflow as tf
 
 from .. import _tf
 from ..core import background
+from ..core.once import once
 from . import meshes
+
+
+def copy_to_gpus(slices: list[list[tf.Tensor]], devices: list[str]) -> list[list[tf.Tensor]]:
+    """Copies to all devices at once. Strings stay in host memory, as they do in TensorFlow."""
+
+    def copy(device: str, tensors: tuple[tf.Tensor, ...]) -> list[tf.Tensor]:
+        return [t if t.dtype == tf.string else _tf.eager.copy_to_gpu(t, device) for t in tensors]
+
+    own = zip(devices, zip(*slices, strict=True), strict=True)
+    futures = [_thread_of(device).submit(copy, device, tensors) for device, tensors in own]
+    concurrent.futures.wait(futures)
+    return [list(leaf) for leaf in zip(*(future.result() for future in futures), strict=True)]
+
+
+@once
+def _thread_of(device: str) -> background.Executor:
+    return background.Executor(1, "dtensor-input-copy")
 
 
 def free_stuck_collectives(message: str) -> None:
@@ -25,7 +44,7 @@ def recover(mesh: Any) -> None:
     DTensor resets itself only when it fails to launch an op, and it does so behind a failed one.
     """
     pack = _tf.dtensor.packer(meshes.make_layout((), mesh))
-    one = pack([_tf.eager.alias(np.ones((), np.float32))] * mesh.num_local_devices())
+    one = pack([_tf.eager.alias(np.ones((), np.int32))] * mesh.num_local_devices())
     with contextlib.suppress(tf.errors.CancelledError):
         first = tf.negative(one)
         with contextlib.suppress(tf.errors.OpError):

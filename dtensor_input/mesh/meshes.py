@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from .. import _tf
 from ..cluster import store
 from ..sharding.grid import Grid, Ints, Spec
 
@@ -70,3 +71,18 @@ def read_spec(layout: Any) -> Spec:
 
 def make_layout(spec: Spec, mesh: Any) -> Any:
     return dtensor.Layout([name or dtensor.UNSHARDED for name in spec], mesh)
+
+
+def device_names(mesh: Any) -> list[str]:
+    """The full names of this client's devices, in the order that `pack` takes them."""
+    host = tf.DeviceSpec.from_string(_tf.eager.host_device())
+    given = map(tf.DeviceSpec.from_string, mesh.local_devices())
+    return [host.make_merged_spec(device).to_string() for device in given]
+
+
+def queued_layout(layout: Any) -> Any:
+    """Where a graph reads a leaf of this layout. TPUs have no queues, so it is their host."""
+    mesh = layout.mesh
+    return (
+        make_layout(read_spec(layout), mesh.host_mesh()) if mesh.device_type() == "TPU" else layout
+    )

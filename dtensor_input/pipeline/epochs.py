@@ -5,6 +5,7 @@ import weakref
 import zlib
 from typing import Any
 
+from .. import _tf
 from ..batches import padding
 from ..cluster import peers
 from ..config.service import TFDataServiceConfig
@@ -73,7 +74,8 @@ class Epochs:
         epoch = pipeline.epoch + 1 if pipeline else self.epoch
         pipeline = pipeline or self._latest
         if pipeline is None or pipeline.finished:
-            saved = Saved(0, 0, self.source.state_at_start(epoch))
+            with _tf.eager.on_host():
+                saved = Saved(0, 0, self.source.state_at_start(epoch))
         else:
             epoch, saved = pipeline.epoch, _position(pipeline)
         return state_format.write(self.fit, epoch, saved)

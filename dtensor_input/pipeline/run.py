@@ -3,6 +3,7 @@
 import collections
 import enum
 import functools
+import itertools
 import queue
 import threading
 import time
@@ -51,6 +52,8 @@ class Pipeline:
         self.epoch = epoch
         self.timeout = plan.options.timeout
         self.stats = Stats()
+        # Threads may share an iterator, as they may tf.data's.
+        self._turn = threading.RLock()
         self._who = f"Client {plan.placement.client}"
         self.open(saved)
 
@@ -63,10 +66,11 @@ class Pipeline:
 
     def _adopt(self, reader: Reader | None, step: int, rows: int) -> None:
         self._reader, self.step, self.rows = reader, step, rows
+        self._first_step = step
         self.phase = Phase.OPENED
         self._failure: BaseException | None = None
         self._asked = False
-        self._peeked: collections.deque[tuple[Step | BaseException, float]] = collections.deque()
+        self._peeked: collections.deque[tuple[Step, float]] = collections.deque()
         self._prefetcher: Prefetcher | None = None
         self._held: list[Prefetcher] = []
         dropped = f"{self._who} dropped its iterator of epoch {self.epoch} before the end. {_ALIKE}"
@@ -105,15 +109,22 @@ class Pipeline:
 
     def skip(self, steps: int) -> None:
         """Moves on, at most to the end of the epoch. A computed order also gets past an error."""
-        movable = self._reader and steps and self.phase in (Phase.RUNNING, Phase.FAILED)
-        jump = self._reader.after(steps) if self._reader and movable else None
-        if jump is None:
-            for _ in range(steps):
-                if self._at_end():
-                    break
-                self._hand_out(self._peeked.popleft()[0])
-            return
-        passed, rows, reader = jump
+        with self._turn, _tf.eager.on_host():
+            movable = steps and self.phase in (Phase.RUNNING, Phase.FAILED)
+            if jump := self._reader.after(steps) if self._reader and movable else None:
+                self._jump(*jump)
+                return
+            assert self._prefetcher
+            self._prefetcher.skipping_to = self.step + steps - self._first_step
+            try:
+                for _ in range(steps):
+                    if self._at_end():
+                        break
+                    self._hand_out(self._peeked.popleft()[0])
+            finally:
+                self._prefetcher.skipping_to = 0
+
+    def _jump(self, passed: int, rows: int, reader: Reader) -> None:
         self._halt(f"{self._who} skipped from step {self.step}. {_ALIKE}")
         self._release()
         self._adopt(reader, self.step + passed, self.rows + rows)
@@ -130,54 +141,54 @@ class Pipeline:
         return [*found, *[None] * (self._plan.options.global_batch_size - len(found))]
 
     def source_state(self) -> Json:
-        return self._reader.state() if self._reader else None
+        with _tf.eager.on_host():
+            return self._reader.state() if self._reader else None
 
     def take(self, unwanted: threading.Event | None = None) -> list[list[Any]] | None:
         """The next step's slices, or None at the end. After an error, always that error.
 
         Off the main thread, `unwanted` stands in for Ctrl-C.
         """
-        if self.finished:
-            return None
-        if self._failure:
-            raise self._failure
-        step, waited = self._peeked.popleft() if self._peeked else self._receive(unwanted)
-        if isinstance(step, BaseException):
-            raise self._fail(step)
-        if not step.rows:
-            self._finish(step)
-            return None
-        self._hand_out(step)
-        self.stats.count(step.rows, waited, step.chunk.bad if step.chunk else ())
-        return step.slices
+        with self._turn:
+            ended = self._at_end(0, unwanted)
+            if self.finished:
+                return None
+            step, waited = self._peeked.popleft()
+            if ended:
+                self._finish(step)
+                return None
+            self._hand_out(step)
+            self.stats.count(step.rows, waited, step.chunk.bad if step.chunk else ())
+            return step.slices
 
-    def _hand_out(self, step: Any) -> None:
+    def _hand_out(self, step: Step) -> None:
         if step.chunk and self._reader:
             self._reader.commit(step.chunk)
         self.step += 1
         self.rows += step.rows
 
-    def _at_end(self, ahead: int = 0) -> bool:
+    def _at_end(self, ahead: int = 0, unwanted: threading.Event | None = None) -> bool:
         """Whether the step after `ahead` others is the end. It is kept for `take`."""
         if self.finished:
             return True
         if self._failure:
             raise self._failure
         if ahead == len(self._peeked):
-            self._peeked.append(self._receive(None))
-        step, _ = self._peeked[ahead]
-        if isinstance(step, BaseException):
-            raise self._fail(step)
-        return not step.rows
+            step, waited = self._receive(unwanted)
+            if isinstance(step, BaseException):
+                raise self._fail(step)
+            self._peeked.append((step, waited))
+        return not self._peeked[ahead][0].rows
 
     def ends_within(self, steps: int) -> bool:
         """Whether the epoch has fewer steps left than these. It hands out nothing.
 
         If it has none, it ends, as it does for `take`.
         """
-        for ahead in range(steps):
-            if self._at_end(ahead):
-                return ahead > 0 or self.take() is None
+        with self._turn:
+            for ahead in range(steps):
+                if self._at_end(ahead):
+                    return ahead > 0 or self.take() is None
         return False
 
     def _receive(self, unwanted: threading.Event | None) -> tuple[Step | BaseException, float]:
@@ -212,8 +223,7 @@ class Pipeline:
         self._peeked.clear()
         if self._prefetcher:
             self._prefetcher.join(_POLL_SECONDS * 2 if self.phase is Phase.CLOSED else 0)
-            while not self._prefetcher.ready.empty():
-                self._prefetcher.ready.get()
+            self._prefetcher.drop_steps()
 
     def _stop(self, reason: str) -> None:
         self.stats.end()
@@ -234,7 +244,8 @@ class Pipeline:
 
     def _finish(self, step: Step) -> None:
         if self._reader:
-            self._reader.finish()
+            with _tf.eager.on_host():
+                self._reader.finish()
         self.phase = Phase.FINISHED
         self.stats.end()
         self._release()
@@ -257,13 +268,13 @@ class Pipeline:
         log_every = min(STALL_LOG_SECONDS, timeout / 2)
         cause = "source"
         while True:
-            if (wait := stages.wait) and wait.kind != "client":
+            if (wait := prefetcher.wait) and wait.kind not in ("client", "devices"):
                 cause = wait.kind
             try:
                 item = prefetcher.ready.get(timeout=_POLL_SECONDS)
                 break
             except queue.Empty:
-                now, wait = time.monotonic(), stages.wait
+                now, wait = time.monotonic(), prefetcher.wait
             if unwanted and unwanted.is_set():
                 raise KeyboardInterrupt
             if wait and now - max(blocked, wait.since) > timeout:
@@ -276,11 +287,14 @@ class Pipeline:
                 )
         ended = time.perf_counter()
         if isinstance(item, Step):
-            handed_over = ended if item.slowest is None else max(began, item.read_at)
-            if handed_over > began:
-                self.stats.blame(cause, handed_over - began)
-            if handed_over < ended:
-                self.stats.blame(f"client {item.slowest}", ended - handed_over)
+            made = item.made_at if prefetcher.copies and item.rows else ended
+            read = made if item.slowest is None else item.read_at
+            marks = itertools.pairwise(max(began, mark) for mark in (began, read, made, ended))
+            for name, (start, end) in zip(
+                (cause, f"client {item.slowest}", "devices"), marks, strict=True
+            ):
+                if end > start:
+                    self.stats.blame(name, end - start)
         return item, ended - began
 
     def _give_up(self, stages: Stages, what: str, on_client: bool) -> InputError:

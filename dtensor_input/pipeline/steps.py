@@ -31,6 +31,7 @@ class Step:
     slices: list[list[Any]]  # a tensor for each output and local device
     read_at: float  # from here on the step was with the other clients, if there are any
     slowest: int | None
+    made_at: float  # from here on it was in the device stage, if there is one
     unread: list[int] | None = None
 
 
@@ -56,11 +57,12 @@ def make_step(stages: Stages) -> Step:
     read_at = time.perf_counter()
     agreed = stages.agreement.step(chunk)
     if not agreed.rows:
-        return Step(0, None, [], read_at, agreed.slowest, agreed.unread)
+        return Step(0, None, [], read_at, agreed.slowest, time.perf_counter(), agreed.unread)
     outputs = _pad(stages, chunk, agreed.count, agreed.shapes)
     cuts = stages.slicer.cuts(stages.role.client, agreed.shapes)
     pieces = _cut(stages, cuts, outputs, agreed.shapes)
-    return Step(agreed.rows, chunk, _alias(cuts, pieces), read_at, agreed.slowest)
+    slices = _alias(cuts, pieces)
+    return Step(agreed.rows, chunk, slices, read_at, agreed.slowest, time.perf_counter())
 
 
 def _read(stages: Stages) -> Chunk | None:

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from dtensor_input import DTensorDataset, to_numpy
-from dtensor_input.graph.ports import Port
+from dtensor_input.graph.queues import DeviceQueues
 from tests.mesh.test_slices import Dataset, by_batch
 from tests.pipeline.test_iteration import calling
 from tests.support.oracle import assert_holds, dtensor, layout, rows_of, start_script
@@ -147,7 +147,7 @@ def test_a_failing_step_never_shifts_the_devices_against_each_other(mesh):
 
     @tf.function
     def step(it, bad):
-        batch = read(it)  # In a nested function, so that it comes through a port.
+        batch = read(it)  # In a nested function, so that it comes through device queues.
         return batch + 0 * (batch // tf.where(batch % 4 == 0, 1 - bad, 1))
 
     good, bad = (tf.constant(value, tf.int64) for value in (0, 1))
@@ -361,11 +361,14 @@ def test_signatures_and_the_iterator_as_a_loop_variable(mesh):
     assert [two(iterator).numpy(), tf.function(two)(iterator).numpy()] == [92, 156]
 
 
-def test_a_port_is_not_drained_until_every_device_has_read(mesh):
-    port = Port([layout(mesh, "batch")], [tf.TensorSpec([4], tf.int64)], asks=False)
-    port.put([[tf.constant([device], tf.int64) for device in range(8)]])
-    for device, outlet in enumerate(port._outlets):
-        assert not port.drained
+def test_queues_are_not_drained_until_every_device_has_read(mesh):
+    queues = DeviceQueues([layout(mesh, "batch")], [tf.int64], asks=False)
+    queues.put([[tf.constant([device], tf.int64) for device in range(8)]])
+    for device, iterator in enumerate(dtensor.unpack(queues.resource)):
+        assert not queues.drained
         with tf.device(f"CPU:{device}"):
-            assert next(outlet.iterator)[0].numpy() == device
-    assert port.drained
+            found = tf.raw_ops.IteratorGetNext(
+                iterator=iterator, output_types=[tf.int64], output_shapes=[[1]]
+            )
+        assert found[0].numpy() == device
+    assert queues.drained
