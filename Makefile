@@ -15,7 +15,7 @@ demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/train_digits.py $(ARGS)
 
 demo-cluster: $(DEMO)/installed
-	$(DEMO)/bin/dtensor-input launch configs/local.toml -- $(DEMO)/bin/python examples/train_digits.py $(ARGS)
+	$(DEMO)/bin/dtensor-input launch configs/local.toml --try-isolate -- $(DEMO)/bin/python examples/train_digits.py $(ARGS)
 
 test: $(TEST)/installed-$(TEST_EXTRAS)
 	$(TEST)/bin/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)

@@ -1,46 +1,30 @@
 """Takes this process into a DTensor job and, at exit, out of it again."""
 
-import atexit
-import contextlib
+import ctypes
 import dataclasses
 import os
-import signal
 import socket
-import subprocess
-import sys
-import threading
-import time
-from collections.abc import Iterator
-from typing import Any, NoReturn
+import warnings
 
 import tensorflow as tf
-from absl import logging
 from tensorflow.experimental import dtensor
 
 from .. import _tf
-from ..config.addresses import join_address, split_address
+from ..config.addresses import bypass_proxy, split_address
 from ..config.job import (
     ENV_CLIENT_ID,
     ENV_CONFIG,
-    ENV_DISPATCHER,
     ENV_JOBS,
+    ENV_TOKEN,
     ConfigError,
     JobConfig,
     load_config,
 )
+from ..config.secret import read_token
 from ..config.service import TFDataServiceConfig
+from ..config.topology import Topology, find_topology, sign_of_other_tasks
 from ..core.errors import InputError
-from . import store
-
-_WATCHDOG = """
-import os, select, signal, sys
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-if not select.select([0], [], [], float(sys.argv[2]))[0] and os.getppid() == int(sys.argv[1]):
-    try:
-        print(sys.argv[3], file=sys.stderr, flush=True)
-    finally:
-        os.kill(int(sys.argv[1]), signal.SIGKILL)
-"""
+from . import joining, leaving, servers, store
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +55,9 @@ def initialize(config: str | os.PathLike[str] | None = None) -> Job:
     Calling it again with the same file returns the same job.
 
     Args:
-        config: A TOML file. By default the one that `dtensor-input launch` was given; without
-            a launcher, every device goes on one mesh dimension, `batch`.
+        config: A TOML file. By default the one that `dtensor-input launch` or `manifest` was
+            given; without any, every device goes on one mesh dimension, `batch`. If it names a
+            scheduler, the clients are the tasks of `srun`, or the pods of an indexed Job.
 
     Raises:
         ValueError: The file has a mistake, or does not fit the environment or the devices.
@@ -95,228 +80,98 @@ def initialize(config: str | os.PathLike[str] | None = None) -> Job:
 
 
 def _join(config: JobConfig | None) -> Job:
-    client_id, addresses = _clients(config)
-    service = _service(config) if config else None
+    topology = find_topology(config, os.environ)
+    count, scheduled = len(topology.places), bool(config and config.clients.scheduler)
+    if count == 1 and not scheduled and (sign := sign_of_other_tasks(os.environ)):
+        warnings.warn(
+            f"This process is one of several tasks ({sign}), but trains alone, as client 0 of 1. "
+            'To train together, set scheduler = "slurm" or "kubernetes" under [clients] in the '
+            "file that initialize() reads.",
+            stacklevel=3,
+        )
+    if count > 1 and _tf.dtensor.runtime_started():
+        raise ValueError(
+            "TensorFlow is already running, and cannot join other clients any more; "
+            "call initialize() before any TensorFlow op."
+        )
+    if config and scheduled and config.token_file:
+        os.environ[ENV_TOKEN] = read_token(config)
     # With this optimisation, an optimizer can silently skip the updates of some weights.
     os.environ.setdefault("DTENSOR_ENABLE_COMBINE_ALL_REDUCES_OPTIMIZATION", "0")
-    kind = config.clients.device_type if config else dtensor.preferred_device_type()
-    cpus = config.devices_per_client if config and kind == "CPU" else None
-    limits = config or JobConfig
-    if len(addresses) > 1:
-        if _tf.dtensor.runtime_started():
-            raise ValueError(
-                "TensorFlow is already running, and cannot join other clients any more; "
-                "call initialize() before any TensorFlow op."
-            )
-        os.environ[ENV_JOBS] = ",".join(addresses)
-        _wait_for_clients(client_id, addresses, limits.join_timeout)
-        with _or_die(limits.join_timeout, "a client went away while TensorFlow was starting"):
-            dtensor.initialize_accelerator_system(kind, num_logical_cpu_devices=cpus)
-        _meet_at_exit(client_id, len(addresses), limits.exit_timeout)
-    else:
+    kind = (config and config.clients.device_type) or dtensor.preferred_device_type()
+    each = _devices_per_client(config, kind, topology) if config else None
+    _start_runtime(config, topology, kind, each if kind == "CPU" else None)
+    mesh = _mesh(config, kind, count, each)
+    return Job(mesh, _service(config, topology) if config else None, topology.client_id, count)
+
+
+def _devices_per_client(config: JobConfig, kind: str, topology: Topology) -> int:
+    found = [] if kind == "CPU" else tf.config.get_visible_devices(kind)
+    count, neighbours = len(topology.places), topology.neighbours
+    config.mesh_for(count, len(found))  # A mesh that does not fit is refused before any wait.
+    each = config.devices_for(count, len(found))
+    if config.clients.scheduler and kind == "GPU" and len(found) >= each * len(neighbours) > each:
+        # The tasks of a node see all of its GPUs, and would all take the first ones.
+        first = each * neighbours.index(topology.client_id)
+        tf.config.set_visible_devices(found[first : first + each], kind)
+    return each
+
+
+def _start_runtime(
+    config: JobConfig | None, topology: Topology, kind: str, cpus: int | None
+) -> None:
+    if len(topology.places) == 1:
         os.environ.pop(ENV_JOBS, None)
         # If TensorFlow is running already, its devices may still be enough.
         if not _tf.dtensor.runtime_started():
             dtensor.initialize_accelerator_system(kind, num_logical_cpu_devices=cpus)
-    num_clients = max(len(addresses), 1)
-    return Job(_mesh(config, kind, num_clients), service, client_id, num_clients)
+        return
+    limits = config or JobConfig
+    topology = joining.meet_clients(topology, limits.join_timeout)
+    os.environ.update({ENV_JOBS: topology.addresses, ENV_CLIENT_ID: str(topology.client_id)})
+    bypass_proxy(host for host, _ in topology.places)
+    with (
+        leaving.watchdog(limits.join_timeout, "a client went away while TensorFlow was starting"),
+        _tf.coordination.default_heartbeat_limit(2 * limits.client_timeout),
+    ):
+        dtensor.initialize_accelerator_system(kind, num_logical_cpu_devices=cpus)
+    leaving.meet_at_exit(topology.client_id, len(topology.places), limits.exit_timeout)
 
 
-def _clients(config: JobConfig | None) -> tuple[int, list[str]]:
-    """This client's id and all clients' addresses, from the environment or else the file."""
-    addresses = [
-        entry.strip() for entry in os.environ.get(ENV_JOBS, "").split(",") if entry.strip()
-    ]
-    if config and addresses and len(addresses) != config.num_clients:
-        raise ConfigError(
-            f"{config.path} describes {config.num_clients} clients, but {ENV_JOBS} lists "
-            f"{len(addresses)}; pass the launcher's file, or none."
-        )
-    if config and not addresses and config.num_clients > 1:
-        if not config.clients.port or ENV_CLIENT_ID not in os.environ:
-            raise ConfigError(
-                f"{config.path} describes {config.num_clients} clients: start them with "
-                f"`dtensor-input launch {config.path} -- python YOUR_SCRIPT`, or set clients.port "
-                f"and start each with its own {ENV_CLIENT_ID}."
-            )
-        addresses = [join_address(*place) for place in config.client_ports]
-    count = max(len(addresses), 1)
-    value = os.environ.get(ENV_CLIENT_ID, "0" if count == 1 else None)
-    if value is None or not value.isdecimal() or int(value) >= count:
-        raise ConfigError(f"{ENV_CLIENT_ID} must be from 0 to {count - 1}, got {value!r}.")
-    return int(value), addresses
-
-
-def _service(config: JobConfig) -> TFDataServiceConfig | None:
-    if (service := config.service) is None:
-        return None
-    address = os.environ.get(ENV_DISPATCHER)
-    if not address and not service.port:
-        raise ConfigError(
-            f"{config.path}: the dispatcher's address is unknown; start the program with "
-            "`dtensor-input launch`, or set service.port and run `dtensor-input serve`."
-        )
-    return TFDataServiceConfig(
-        address or join_address(service.host, service.port),
-        service.job_name,
-        service.sharding,
-        service.workers,
-        service.connect_timeout,
-    )
-
-
-def _mesh(config: JobConfig | None, kind: str, num_clients: int) -> dtensor.Mesh:
-    devices = dtensor.local_devices(kind)
-    if config and len(devices) < config.devices_per_client:
+def _mesh(config: JobConfig | None, kind: str, count: int, each: int | None) -> dtensor.Mesh:
+    devices = dtensor.local_devices(kind)[:each]
+    if config and len(devices) != each:
         way_out = "call initialize() before any TensorFlow op"
         raise ConfigError(
-            f"{config.path} needs {config.devices_per_client} {kind} devices on each client, but "
-            f"this one has {len(devices)}; "
+            f"{config.path} needs {each} {kind} devices on each client, but this one has "
+            f"{len(devices)}; "
             f"{way_out if kind == 'CPU' else 'change [mesh] or clients.device_type'}."
         )
-    dims = config.mesh if config else {"batch": len(devices) * num_clients}
+    dims = config.mesh_for(count, len(devices)) if config else {"batch": len(devices) * count}
     if kind == "TPU":  # A TPU mesh always takes every core.
         return dtensor.create_distributed_mesh(dims, device_type=kind)
-    devices = devices[: config.devices_per_client] if config else devices
-    if num_clients == 1:
+    if count == 1:
         return dtensor.create_mesh(dims, devices=devices)
-    if (theirs := store.publish("initialize/mesh", str(dims))) != str(dims):
+    if (theirs := store.publish("initialize/mesh", f"{dims} on {kind}")) != f"{dims} on {kind}":
         raise InputError(
-            f"Client {dtensor.client_id()} has the mesh {dims}, but another client has {theirs}; "
-            "give all of them the same file."
+            f"Client {dtensor.client_id()} has the mesh {dims} on {kind}, but another client has "
+            f"{theirs}; give all of them the same file, and the same devices."
         )
     return dtensor.create_distributed_mesh(dims, local_devices=devices)
 
 
-def _is_listening(place: tuple[str, int]) -> bool:
-    try:
-        with socket.create_connection(place, timeout=1) as connection:
-            # On one machine, a call to a closed port is now and then connected to itself.
-            return connection.getsockname() != connection.getpeername()
-    except OSError:
-        return False
-
-
-def _wait_for_clients(client_id: int, addresses: list[str], timeout: float) -> None:
-    """Waits until every client has come this far, which TensorFlow would do without a limit.
-
-    The other clients show that they are here by listening on the port that TensorFlow will take
-    over; nothing is ever read or sent on it. Client 0 starts TensorFlow when it has seen them
-    all, and its port opening tells them to follow.
-    """
-    try:
-        places = [split_address(address) for address in addresses]
-    except ValueError as error:
-        raise ConfigError(f"{ENV_JOBS}: {error}") from None
-    deadline = time.monotonic() + timeout
-    try:
-        family, _, _, _, own = socket.getaddrinfo(*places[client_id], type=socket.SOCK_STREAM)[0]
-        sign = socket.socket(family)
-        try:
-            sign.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            sign.bind(own)
-            if client_id:
-                sign.listen()
-        except OSError:
-            sign.close()
-            raise
-    except OSError as error:
-        raise InputError(
-            f"Client {client_id} cannot listen on {addresses[client_id]}: {error.strerror}. "
-            "The host must be this machine and the port free."
-        ) from None
-    with sign:
-        sign.setblocking(False)
-        for awaited in places[:1] if client_id else places[1:]:
-            while not _is_listening(awaited):
-                if time.monotonic() > deadline:
-                    _raise_absent(client_id, places, timeout)
-                with contextlib.suppress(OSError):  # Health checks must not fill the backlog.
-                    sign.accept()[0].close()
-                time.sleep(0.05)
-
-
-def _raise_absent(client_id: int, places: list[tuple[str, int]], timeout: float) -> NoReturn:
-    """Names the first few clients that are not there. Client 0 shows no sign while it waits."""
-    others = (i for i in range(1, len(places)) if i != client_id and not _is_listening(places[i]))
-    absent = [i for _, i in zip(range(4), others, strict=False)] or [0]
-    names = ", ".join(f"client {i} ({join_address(*places[i])})" for i in absent)
-    raise InputError(
-        f"Client {client_id} waited {timeout:g} s in initialize() and saw no sign of {names}. "
-        "Start every client and check that the hosts reach each other, or raise join_timeout."
+def _service(config: JobConfig, topology: Topology) -> TFDataServiceConfig | None:
+    if not (service := config.service) or not (address := topology.dispatcher):
+        return None
+    found = TFDataServiceConfig(
+        address, service.job_name, service.sharding, service.workers, service.connect_timeout
     )
-
-
-@contextlib.contextmanager
-def _or_die(timeout: float, cause: str) -> Iterator[None]:
-    """Bounds a TensorFlow call that may block while holding the GIL.
-
-    No thread or Python signal handler runs then, so another process keeps the time, and Ctrl-C
-    gets its default action. SIGTERM's handler is put back too: TensorFlow's start replaces it with
-    one that never ends the process.
-    """
-    message = f"dtensor-input: no progress for {timeout:g} s: {cause}. Ending this client."
-    command = [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(os.getpid()), str(timeout), message]
-    with contextlib.ExitStack() as stack:
-        watchdog = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-        stack.enter_context(watchdog)
-        stack.callback(watchdog.kill)
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if (handler := signal.getsignal(number)) is not None:
-                    stack.callback(signal.signal, number, handler)
-                if callable(handler):
-                    signal.signal(number, signal.SIG_DFL)
-        yield
-
-
-def _meet_at_exit(client_id: int, num_clients: int, timeout: float) -> None:
-    """Keeps a client that has finished from breaking what the others still have under way."""
-    pid, real_exit = os.getpid(), sys.exit
-    failed = False
-
-    # Python does not tell exit handlers the exit status.
-    def noting_exit(status: Any = None, /) -> NoReturn:
-        nonlocal failed
-        if threading.current_thread() is threading.main_thread():
-            failed = status not in (None, 0)
-        real_exit(status)
-
-    def leave() -> None:
-        # A client that failed goes at once: the others may be blocked until it has gone.
-        if os.getpid() == pid and not failed and not hasattr(sys, "last_value"):
-            with _or_die(timeout + 30, "this client ended with work that another never finished"):
-                _meet(client_id, num_clients, timeout)
-
-    sys.exit = noting_exit
-    atexit.register(leave)
-
-
-def _meet(client_id: int, num_clients: int, timeout: float) -> None:
-    """Client 0 says that it is leaving only when all others have; they wait for its word."""
-    key = "dtensor_input/leaving/{}".format
-    try:
-        _tf.dtensor.wait_for_devices()
-    except (tf.errors.OutOfRangeError, tf.errors.CancelledError):
-        pass  # What the end of input leaves behind.
-    except tf.errors.OpError as error:
-        logging.error("Work that client %d left running has failed: %s", client_id, error.message)
-    deadline = time.monotonic() + timeout
-    try:
-        if client_id:
-            _tf.coordination.store_set(key(client_id), "yes")
-        for other in [0] if client_id else range(1, num_clients):
-            _tf.coordination.store_get(
-                key(other), max(1, int(1000 * (deadline - time.monotonic())))
-            )
-        if not client_id:
-            _tf.coordination.store_set(key(0), "yes")
-    except tf.errors.DeadlineExceededError:
-        logging.warning(
-            "Client %d ended %g s ago and leaves without the others; raise exit_timeout if they "
-            "need it for longer.",
-            client_id,
-            timeout,
-        )
-    except tf.errors.OpError:
-        pass  # Client 0 has gone, so there is nothing left to protect.
+    host, port = split_address(found.address)
+    bypass_proxy([host, *config.workers.hosts])
+    if config.clients.scheduler and not service.external and topology.client_id == 0:
+        # TensorFlow's dispatcher would share a port with another one.
+        failure = f"Client 0 cannot run the dispatcher at {address}"
+        joining.bind(socket.AF_INET, ("", port), failure, "Change service.port.").close()
+        # It lives as long as the process: stopping it would wait for every caller, without a limit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(servers.start_dispatcher(port)))
+    return found

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from ..config.job import ConfigError
 from .output import STDOUT, CommandError, fill_closed_streams, say
 
-SUBCOMMANDS = ["launch", "serve", "worker", "status", "plan", "index"]
-TAKE_A_COMMAND = ["launch"]
+SUBCOMMANDS = ["launch", "serve", "worker", "manifest", "status", "plan", "index"]
+TAKE_A_COMMAND = ["launch", "manifest"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

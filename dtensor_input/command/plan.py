@@ -6,7 +6,7 @@ from ..config.job import JobConfig, load_config
 from ..sharding import drawing
 from ..sharding.grid import Grid, nearest_multiples
 from ..sharding.rows import PLENTY, row_groups, too_few_files
-from .output import CommandError
+from .output import CommandError, say
 
 FORM = "NAME:DTYPE:SHAPE[:LAYOUT]"
 EXAMPLE = "image:float32:64,224,224,3:batch,model"
@@ -15,6 +15,7 @@ _MOST_ROWS = 1 << 24
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="the job's TOML file")
+    parser.add_argument("--clients", type=int, metavar="N", help="how many a scheduler would start")
     parser.add_argument(
         "--leaf",
         action="append",
@@ -31,9 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config)
     files = args.files
-    grid = Grid.in_blocks(config.mesh, config.num_clients)
+    if bool(config.clients.scheduler) == (args.clients is None):
+        raise CommandError("--clients N is needed for a file with a scheduler, and only there.", 2)
+    if config.counts_accelerators:
+        say("assuming one device for each client; clients.devices says otherwise")
+    clients = config.num_clients or args.clients
+    grid = Grid.in_blocks(mesh := config.mesh_for(clients), clients)
     rows_dim = "batch" if "batch" in grid.names else grid.names[0]
-    texts = args.leaf or [f"rows:int64:{config.mesh[rows_dim]}"]
+    texts = args.leaf or [f"rows:int64:{mesh[rows_dim]}"]
     leaves = []
     for text in texts:
         try:

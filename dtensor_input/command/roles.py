@@ -52,9 +52,11 @@ class Role:
 
 
 def roles(config: JobConfig) -> list[Role]:
-    """The job's processes, in the order in which they become ready."""
+    """The job's processes, in the order in which they become ready. Not a scheduler's."""
     service, workers, several = config.service, config.workers, config.num_clients > 1
-    found = [Role(DISPATCHER, 0, service.host, service.port, service.external)] if service else []
+    found = []
+    if service and service.host:
+        found.append(Role(DISPATCHER, 0, service.host, service.port, service.external))
     for i, host in enumerate(workers.hosts):
         found.append(Role("worker", i, host, workers.port, workers.external))
     for i, (host, port) in enumerate(config.client_ports):

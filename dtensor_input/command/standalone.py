@@ -19,6 +19,12 @@ from .roles import Role
 def require_service(config: JobConfig) -> Service:
     if config.service is None:
         raise CommandError(f"{config.path} has no [service] table; add one.", 2)
+    if not config.service.host:
+        raise CommandError(
+            f"under a scheduler the first client runs the dispatcher; to run it apart, set host, "
+            f"port and external = true under [service] in {config.path}.",
+            2,
+        )
     if config.isolate:
         raise CommandError(
             f"{config.path} sets isolate = true, so no client could reach a server started "

@@ -24,6 +24,8 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(args.config)
     if not 0 < args.timeout <= 3600:
         raise CommandError(f"--timeout must be above 0 and at most 3600, got {args.timeout}.", 2)
+    if not roles(config):
+        raise CommandError(f"{config.path} leaves its processes to the scheduler; ask there.", 2)
     running = records.running(config)
 
     def examine(role: Role) -> dict[str, str | None]:

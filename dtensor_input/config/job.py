@@ -12,29 +12,39 @@ from .toml_file import ConfigError as ConfigError
 from .toml_file import Section, read_toml
 
 MAX_DEVICES = 65536
+MAX_PER_HOST = 1024
+REST = -1  # The size of the mesh dimension that takes the devices that are left.
 
-# What the launcher tells each client.
+# What the launcher or a manifest tells each client.
 ENV_CLIENT_ID = "DTENSOR_CLIENT_ID"
 ENV_JOBS = "DTENSOR_JOBS"
 ENV_CONFIG = "DTENSOR_INPUT_CONFIG"
 ENV_DISPATCHER = "DTENSOR_INPUT_DISPATCHER"
+ENV_HEARTBEAT = "DTENSOR_HEARTBEAT_TIMEOUT_SECS"
+ENV_JOB_NAME = "DTENSOR_INPUT_JOB"
+ENV_CLIENTS = "DTENSOR_INPUT_CLIENTS"
 ENV_RESTART = "DTENSOR_INPUT_RESTART"
 ENV_TOKEN = "DTENSOR_INPUT_TOKEN"
 
 
 @dataclasses.dataclass(frozen=True)
 class Clients:
-    """The training processes. Those of one host take consecutive ports; 0 means free ones."""
+    """The training processes. Those of one host take consecutive ports; 0 means free ones.
+
+    Under a scheduler there are no `hosts`, and without a `device_type` each client finds its own.
+    """
 
     hosts: tuple[str, ...] = (LOOPBACK,)
     per_host: int = 1
     port: int = 0
-    device_type: str = "CPU"
+    device_type: str | None = "CPU"
+    devices: int | None = None
+    scheduler: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Service:
-    """The tf.data dispatcher. The launcher does not start an `external` one."""
+    """The tf.data dispatcher. An `external` one is started apart; without a `host`, by client 0."""
 
     host: str
     port: int
@@ -59,8 +69,8 @@ class Workers:
 class JobConfig:
     """A checked configuration file; docs/command.md explains each key.
 
-    `mesh` maps dimension names to sizes, in order. Client `c` owns the `devices_per_client`
-    devices from `c * devices_per_client` on, counting through the mesh in row-major order.
+    `mesh` maps dimension names to sizes, in order. The clients own equal runs of its devices,
+    counting through it in row-major order.
     """
 
     path: Path
@@ -73,25 +83,48 @@ class JobConfig:
     launcher_port: int = 7600
     join_timeout: float = 300.0
     heartbeat_timeout: float = 30.0
+    client_timeout: float = 300.0
     stop_timeout: float = 10.0
     exit_timeout: float = 60.0
 
     @property
-    def num_devices(self) -> int:
-        return math.prod(self.mesh.values())
-
-    @property
     def num_clients(self) -> int:
+        """How many the file lists: none under a scheduler."""
         return len(self.clients.hosts) * self.clients.per_host
 
     @property
-    def devices_per_client(self) -> int:
-        return self.num_devices // self.num_clients
+    def counts_accelerators(self) -> bool:
+        """Whether the mesh's size is known only once a client has looked at its devices."""
+        clients = self.clients
+        return REST in self.mesh.values() and not clients.devices and clients.device_type != "CPU"
 
-    @property
-    def client_hosts(self) -> tuple[str, ...]:
-        """Each client's host, by client id."""
-        return tuple(host for host, _ in self.client_ports)
+    def devices_for(self, clients: int, accelerators: int = 0) -> int:
+        """The devices of each of so many clients, which have so many accelerators each."""
+        if REST in self.mesh.values():
+            return self.clients.devices or accelerators or 1
+        return self.clients.devices or math.prod(self.mesh.values()) // clients
+
+    def mesh_for(self, clients: int, accelerators: int = 0) -> dict[str, int]:
+        """The mesh with all of its sizes, or a `ConfigError` if it does not fit the clients."""
+        if not 1 <= clients <= MAX_DEVICES:
+            raise ConfigError(f"a job has 1 to {MAX_DEVICES} clients, got {clients}.")
+        fixed, each = abs(math.prod(self.mesh.values())), self.devices_for(clients, accelerators)
+        total, has_rest = clients * each, REST in self.mesh.values()
+        given = f"{clients} clients x {each} devices (clients.devices)"
+        if max(total, fixed) > MAX_DEVICES:
+            problem = f"has {max(total, fixed)} devices; the limit is {MAX_DEVICES}."
+        elif has_rest and total % fixed:
+            problem = f"needs a multiple of {fixed} devices, but has {given}; change one of them."
+        elif not has_rest and total != fixed:
+            misfit = (
+                f"but has {given}"
+                if self.clients.devices
+                else f"which do not divide over {clients} clients"
+            )
+            problem = f"takes {fixed} devices, {misfit}; change one of them, or make a size -1."
+        else:
+            return {name: total // fixed if n == REST else n for name, n in self.mesh.items()}
+        raise ConfigError(f"{self.path}: mesh {problem}")
 
     @property
     def client_ports(self) -> list[tuple[str, int]]:
@@ -102,8 +135,16 @@ class JobConfig:
     @property
     def hosts(self) -> tuple[str, ...]:
         """Every host that the file names."""
-        service = [self.service.host] if self.service else []
+        service = [self.service.host] if self.service and self.service.host else []
         return tuple(dict.fromkeys([*self.clients.hosts, *service, *self.workers.hosts]))
+
+    @property
+    def isolation_obstacle(self) -> str | None:
+        """What this job must reach outside a private network."""
+        if remote := [host for host in self.hosts if not is_loopback(host)]:
+            return f"host {remote[0]!r}"
+        external = self.workers.external or (self.service and self.service.external)
+        return "external = true" if external else None
 
 
 _KEYS = {
@@ -164,7 +205,11 @@ def _mesh(table: Section) -> dict[str, int]:
                 "cannot name a dimension: use letters, digits and '_', "
                 "and neither 'unsharded' nor 'match'.",
             )
-    return {name: table.integer(name, ..., 1, MAX_DEVICES) for name in table.values}
+        expected = f"a whole number from 1 to {MAX_DEVICES}, or -1 for the devices that are left"
+        table.take(name, ..., expected, lambda v: type(v) is int and v and REST <= v <= MAX_DEVICES)
+    if len(rests := [name for name, size in table.values.items() if size == REST]) > 1:
+        raise table.error(rests[1], f"is -1, and so is {rests[0]}; only one size may be.")
+    return dict(table.values)
 
 
 def _host(table: Section, key: str, default: Any) -> str:
@@ -186,12 +231,18 @@ def _hosts(table: Section, default: Any) -> tuple[str, ...]:
 
 
 def _clients(table: Section) -> Clients:
-    per_host = table.integer("per_host", Clients.per_host, 1, 1024)
+    scheduler = table.choice("scheduler", None, "slurm", "kubernetes")
+    for key in ("hosts", "per_host"):
+        if scheduler and key in table.values:
+            raise table.error(key, f"is for {scheduler} to decide: remove it, or scheduler.")
+    per_host = table.integer("per_host", Clients.per_host, 1, MAX_PER_HOST)
     return Clients(
-        hosts=_hosts(table, Clients.hosts),
+        hosts=() if scheduler else _hosts(table, Clients.hosts),
         per_host=per_host,
         port=table.integer("port", 0, 0, 65536 - per_host),
-        device_type=table.choice("device_type", ("CPU", "GPU", "TPU")),
+        device_type=table.choice("device_type", None if scheduler else "CPU", "CPU", "GPU", "TPU"),
+        devices=table.integer("devices", None, 1, MAX_DEVICES),
+        scheduler=scheduler,
     )
 
 
@@ -203,14 +254,20 @@ def _port(table: Section) -> int:
 
 
 def _service(table: Section, clients: Clients) -> Service:
+    if clients.scheduler and table.flag("external") != ("host" in table.values):
+        raise table.error(
+            "host",
+            "and external = true go together under a scheduler: with neither, the first client "
+            "runs the dispatcher.",
+        )
     service = Service(
-        host=_host(table, "host", clients.hosts[0]),
+        host=_host(table, "host", clients.hosts[0] if clients.hosts else ""),
         port=_port(table),
         external=table.flag("external"),
         work_dir=table.file("work_dir"),
         job_name=table.text("job_name", "train"),
-        sharding=table.choice("sharding", ("static", "dynamic")),
-        workers=table.choice("workers", ("local", "any")),
+        sharding=table.choice("sharding", "static", "static", "dynamic"),
+        workers=table.choice("workers", "local", "local", "any"),
         connect_timeout=table.seconds("connect_timeout", 30.0),
     )
     if service.workers == "any" and service.sharding != "dynamic":
@@ -224,16 +281,20 @@ def _workers(table: Section) -> Workers:
 
 def _check_whole(config: JobConfig, top: Section) -> None:
     """The rules that span tables."""
-    if config.num_devices > MAX_DEVICES:
-        raise top.error("mesh", f"has {config.num_devices} devices; the limit is {MAX_DEVICES}.")
-    if config.num_devices % config.num_clients:
+    clients, service = config.clients, config.service
+    if clients.scheduler:
+        if config.isolate:
+            raise top.error("isolate", "= true is for launch, and cannot go with a scheduler.")
+        if config.workers.hosts and not (config.workers.external and service and service.external):
+            raise top.error(
+                "workers", "under a scheduler need external = true, here and in [service]."
+            )
+    elif not config.counts_accelerators:
+        config.mesh_for(config.num_clients)
+    elif clients.per_host > 1:
         raise top.error(
-            "mesh",
-            f"has {config.num_devices} devices, which do not divide over {config.num_clients} "
-            f"clients ({len(config.clients.hosts)} in clients.hosts x clients.per_host = "
-            f"{config.clients.per_host}); change one of them.",
+            "mesh", "has a size of -1 while clients share a host's devices: set clients.devices."
         )
-    service = config.service
     if config.workers.hosts and not (service and service.workers == "any"):
         raise top.error(
             "workers",
@@ -241,8 +302,7 @@ def _check_whole(config: JobConfig, top: Section) -> None:
         )
     local = [host for host in config.hosts if is_loopback(host)]
     remote = [host for host in config.hosts if not is_loopback(host)]
-    if config.isolate and (remote or config.workers.external or (service and service.external)):
-        found = f"host {remote[0]!r}" if remote else "external = true"
+    if config.isolate and (found := config.isolation_obstacle):
         raise top.error(
             "isolate", f"= true cuts the job off from everything else, but it has {found}."
         )

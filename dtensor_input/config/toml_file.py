@@ -28,8 +28,8 @@ class ConfigError(ValueError):
     """A mistake in a job's configuration."""
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    """Parses the file, whichever editor saved it."""
+def read_text(path: Path) -> str:
+    """The file's text, whichever editor saved it."""
     try:
         # A pipe would block, and could not be read again by each client.
         if path.exists() and not path.is_file():
@@ -40,7 +40,11 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: larger than the limit of {MAX_BYTES // 1024} KiB.")
-    text = _decode(data)
+    return _decode(data)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     if _nesting(text) > MAX_NESTING:
         raise ConfigError(f"{path}: nested deeper than the limit of {MAX_NESTING} levels.")
     try:
@@ -130,7 +134,7 @@ class Section:
             return default
         value = self.values[key]
         if not fits(value):
-            quoted = isinstance(value, str) and re.fullmatch(r"[\d.]+|true|false", value)
+            quoted = isinstance(value, str) and re.fullmatch(r"-?[\d.]+|true|false", value)
             hint = " Leave out the quotes." if quoted and "quotes" not in expected else ""
             raise self.error(key, f"must be {expected}, got {_show(value)}.{hint}")
         return value
@@ -142,7 +146,7 @@ class Section:
     def flag(self, key: str) -> bool:
         return self.take(key, False, "true or false", lambda v: isinstance(v, bool))
 
-    def integer(self, key: str, default: Any, low: int, high: int) -> int:
+    def integer(self, key: str, default: Any, low: int, high: int) -> Any:
         expected = f"a whole number from {low} to {high}"
         return self.take(key, default, expected, lambda v: type(v) is int and low <= v <= high)
 
@@ -152,14 +156,14 @@ class Section:
             self.take(key, default, expected, lambda v: type(v) in (int, float) and 0 < v <= 86400)
         )
 
-    def choice(self, key: str, choices: Sequence[str]) -> str:
-        """One of `choices`, in either case. The first is the default."""
+    def choice(self, key: str, default: Any, *choices: str) -> Any:
+        """One of `choices`, in either case."""
         spelling = {choice.lower(): choice for choice in choices}
         expected = " or ".join(map(repr, choices))
         value = self.take(
-            key, choices[0], expected, lambda v: isinstance(v, str) and v.lower() in spelling
+            key, default, expected, lambda v: isinstance(v, str) and v.lower() in spelling
         )
-        return spelling[value.lower()]
+        return value and spelling[value.lower()]
 
     def text(self, key: str, default: Any) -> Any:
         return self.take(

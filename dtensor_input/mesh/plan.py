@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..batches import padding
+from ..cluster.leaving import check_heartbeat
 from ..core import tree
 from ..core.errors import ShapeError
 from ..core.types import LeafSpec
@@ -37,6 +38,7 @@ class Placement:
         self.layouts = layouts
         self.options = options
         self.grid = meshes.read_grid(mesh, options.timeout)
+        check_heartbeat(options.timeout)
         self.client = meshes.client_id(mesh)
         self.devices = meshes.local_devices(mesh)
         row_dims = _row_dims(self.grid, mesh, layouts, options.batch_dim)

@@ -3,10 +3,12 @@
 import json
 import signal
 import socket
+import time
 
 import pytest
 
-from tests.support.commands import ROOT, Shell, free_ports, until
+from tests.support import simulated_gpu
+from tests.support.commands import ROOT, TOKEN, free_ports, until
 
 # Limits far beyond the tests' deadline: a wait that should not happen fails the test.
 TWO = "exit_timeout = 9000\n[mesh]\nbatch = 2\nmodel = 2\n[clients]\nper_host = 2\n"
@@ -32,17 +34,19 @@ def attempt(name, config=None, **variables):
 """
 
 
-@pytest.fixture
-def shell(tmp_path):
-    with Shell(tmp_path) as shell:
-        yield shell
+def fork(shell, body, **variables):
+    return shell.fork(shell.script(body)[1], **variables)
 
 
 def by_hand(shell, configs, body):
     """Two clients without a launcher, which would stop one when the other fails."""
     jobs = ",".join(f"127.0.0.1:{port}" for port in free_ports(2))
-    scripts = [shell.script(JOIN.format(repr(str(shell.write(text)))) + body) for text in configs]
-    return [shell.start(*scripts[i], DTENSOR_JOBS=jobs, DTENSOR_CLIENT_ID=i) for i in range(2)]
+    bodies = [JOIN.format(repr(str(shell.write(text)))) + body for text in configs]
+    return [fork(shell, bodies[i], DTENSOR_JOBS=jobs, DTENSOR_CLIENT_ID=i) for i in range(2)]
+
+
+def printed(run):
+    return dict(json.loads(line) for line in run.out.splitlines() if line.startswith('["'))
 
 
 def test_launched_clients_get_the_mesh_and_the_service_and_leave_together(shell):
@@ -105,7 +109,7 @@ def test_a_client_with_another_mesh_is_refused_and_sigterm_still_ends_the_other(
     [refused] = [run for run in runs if run.process.poll() is not None]
     refused.ends(1, "InputError", "{'batch': 2, 'model': 2}", "{'model': 2, 'batch': 2}")
     runs.remove(refused)
-    runs[0].shows("joined").process.terminate()
+    runs[0].shows("joined").process.send_signal(signal.SIGTERM)
     runs[0].ends(-signal.SIGTERM)
 
 
@@ -113,50 +117,35 @@ def test_a_client_that_goes_away_inside_tensorflows_start_cannot_hang_the_rest(s
     config = shell.write("join_timeout = 1\n" + TWO)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         jobs = f"127.0.0.1:{free_ports(1)[0]},127.0.0.1:{mute.getsockname()[1]}"
-        script = shell.script(JOIN.format(repr(str(config))))
-        run = shell.start(*script, DTENSOR_JOBS=jobs, DTENSOR_CLIENT_ID=0)
+        run = fork(shell, JOIN.format(repr(str(config))), DTENSOR_JOBS=jobs, DTENSOR_CLIENT_ID=0)
         run.ends(-signal.SIGKILL, "a client went away while TensorFlow was starting")
 
 
 def test_what_cannot_work_is_refused_and_one_process_can_then_start_without_a_launcher(shell):
-    ports = free_ports(3)
-    jobs = ",".join(f"127.0.0.1:{port}" for port in ports[:2])
-    quick, slow = (str(shell.write(f"join_timeout = {n}\n{TWO}")) for n in (0.3, 9000))
-    fixed = str(shell.write(f"join_timeout = 0.3\n{TWO}port = {ports[2]}"))
-    served = str(shell.write("[mesh]\nbatch = 1\n[service]"))
+    ports = free_ports(2)
+    jobs = ",".join(f"127.0.0.1:{port}" for port in ports)
+    quick, slow = (str(shell.write(f"join_timeout = {n}\n{TWO}")) for n in (0.1, 9000))
     body = f"""
-import socket, threading
+import threading
 attempt("type", dict(batch=2))
 attempt("no launcher", {quick!r})
-attempt("no dispatcher", {served!r})
-attempt("count", {quick!r}, DTENSOR_JOBS="127.0.0.1:1")
-attempt("no id", {quick!r}, DTENSOR_JOBS={jobs!r})
-attempt("id", {quick!r}, DTENSOR_JOBS={jobs!r}, DTENSOR_CLIENT_ID="2")
-attempt("address", {quick!r}, DTENSOR_JOBS="a,b", DTENSOR_CLIENT_ID="0")
-attempt("1 absent", {quick!r}, DTENSOR_JOBS={jobs!r}, DTENSOR_CLIENT_ID="0")
-attempt("0 absent", {quick!r}, DTENSOR_JOBS={jobs!r}, DTENSOR_CLIENT_ID="1")
-with socket.create_server(("127.0.0.1", {ports[2]})):
-    attempt("taken", {fixed!r}, DTENSOR_CLIENT_ID="0")
+attempt("no scheduler", {str(ROOT / "configs/slurm.toml")!r})
+attempt("absent", {quick!r}, DTENSOR_JOBS={jobs!r}, DTENSOR_CLIENT_ID="0")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
 attempt("interrupted", {slow!r}, DTENSOR_JOBS={jobs!r}, DTENSOR_CLIENT_ID="0")
+os.environ["SLURM_STEP_NUM_TASKS"] = "2"
 {JOIN.format(repr(str(ROOT / "configs/single.toml")))}
 print(job.mesh.dim_names, job.service, job.client_id, job.num_clients, total())
 """
-    *lines, last = shell.start(*shell.script(ATTEMPTS + body)).ends(0).out.splitlines()
-    assert last == "['batch', 'model'] None 0 1 6.0"
-    errors = dict(map(json.loads, lines))
+    run = fork(shell, ATTEMPTS + body).ends(0, "['batch', 'model'] None 0 1 6.0")
+    assert "one of several tasks (SLURM_STEP_NUM_TASKS=2), but trains alone" in run.out
+    errors = printed(run)
     for name, (kind, phrase) in {
         "type": ("TypeError", "path of a TOML file"),
         "no launcher": ("ConfigError", "dtensor-input launch"),
-        "no dispatcher": ("ConfigError", "set service.port"),
-        "count": ("ConfigError", "describes 2 clients, but DTENSOR_JOBS lists 1"),
-        "no id": ("ConfigError", "DTENSOR_CLIENT_ID must be from 0 to 1, got None"),
-        "id": ("ConfigError", "got '2'"),
-        "address": ("ConfigError", "'host:port', got 'a'"),
-        "1 absent": ("InputError", f"client 1 (127.0.0.1:{ports[1]})"),
-        "0 absent": ("InputError", f"client 0 (127.0.0.1:{ports[0]})"),
-        "taken": ("InputError", f"cannot listen on 127.0.0.1:{ports[2]}"),
+        "no scheduler": ("ConfigError", "SLURM_STEP_NODELIST is not set"),
+        "absent": ("InputError", f"client 1 (127.0.0.1:{ports[1]})"),
         "interrupted": ("KeyboardInterrupt", ""),
     }.items():
         assert errors[name].startswith(kind) and phrase in errors[name], errors[name]
@@ -174,11 +163,81 @@ mesh = dtensor_input.initialize().mesh
 print(json.dumps(["mesh", [mesh.dim_names, mesh.shape()]]))
 attempt("again", {str(ROOT / "configs/single.toml")!r})
 """
-    run = shell.start(*shell.script(ATTEMPTS + body), CUDA_VISIBLE_DEVICES="-1").ends(0)
-    printed = dict(map(json.loads, run.out.splitlines()))
-    assert (
-        "needs 4 CPU devices" in printed["late"] and "before any TensorFlow op" in printed["late"]
+    found = printed(fork(shell, ATTEMPTS + body, CUDA_VISIBLE_DEVICES="-1").ends(0))
+    assert "needs 4 CPU devices" in found["late"] and "before any TensorFlow op" in found["late"]
+    assert "already running" in found["too late"]
+    assert found["mesh"] == [["batch"], [3]]
+    assert "already called" in found["again"]
+
+
+READ = """
+data = dtensor_input.DTensorDataset(
+    tf.data.Dataset.range(40), mesh=job.mesh, global_batch_size=4, batch_dim="batch", timeout=60
+)
+rows = []
+for step, batch in enumerate(data):
+    if me and step == 3:
+        print("pausing", flush=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    rows += dtensor_input.to_numpy(batch).tolist()
+assert rows == list(range(40)) and total() == 6
+"""
+
+
+def test_a_client_may_pause_for_longer_than_tensorflow_would_allow(shell):
+    first, second = by_hand(shell, [TWO] * 2, READ)
+    second.shows("pausing")
+    time.sleep(16)
+    second.process.send_signal(signal.SIGCONT)
+    for run in (first, second):
+        assert "client_timeout" not in run.ends(0).out
+
+
+def test_client_timeout_ends_a_collective_that_waits_for_a_frozen_client(shell):
+    body = READ.partition("rows = []")[0] + "total()\n"
+    body += "me and os.kill(os.getpid(), signal.SIGSTOP)\ntotal()"
+    first, _ = by_hand(shell, ["client_timeout = 1.5\n" + TWO] * 2, body)
+    first.shows("timeout is 60 s", "pauses for 1.5 s. Raise client_timeout", "heartbeat")
+    assert first.process.wait(60)
+
+
+def slurm_task(rank, job):
+    step = {"STEP_NODELIST": "127.0.0.1", "STEP_TASKS_PER_NODE": 2, "PROCID": rank, "JOB_ID": job}
+    return {f"SLURM_{name}": value for name, value in step.items()}
+
+
+def test_slurms_tasks_get_the_mesh_the_token_and_the_first_ones_dispatcher(shell):
+    text = f"token_file = '{shell.write(TOKEN, '')}'\n{(ROOT / 'configs/slurm.toml').read_text()}"
+    body = JOIN.format(repr(str(shell.write(f"{text}[service]\nsharding = 'dynamic'"))))
+    body += f"""
+assert os.environ["DTENSOR_INPUT_TOKEN"] == {TOKEN!r}
+data = dtensor_input.DTensorDataset(
+    tf.data.Dataset.range(30), mesh=job.mesh, global_batch_size=4, batch_dim="batch",
+    last_batch="pad", tf_data_service_config=job.service,
+)
+rows = [int(row) for batch, real in map(dtensor_input.to_numpy, data) for row in batch[real]]
+print(json.dumps(["result", [job.client_id, job.num_clients, total(), sorted(rows)]]))
+"""
+    [job] = free_ports(1)
+    for rank, run in enumerate([fork(shell, body, **slurm_task(rank, job)) for rank in range(2)]):
+        assert printed(run.ends(0))["result"] == [rank, 2, 6.0, list(range(30))]
+        assert "trains alone" not in run.out and TOKEN not in run.out
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("devices", "taken"), [("", [[0, 1, 2, 3]] * 2), ("devices = 2", [[0, 1], [2, 3]])]
+)
+def test_tasks_take_the_gpus_that_they_see_or_their_part_of_them(shell, devices, taken):
+    config = shell.write(f"[mesh]\nbatch = -1\n[clients]\nscheduler = 'slurm'\n{devices}")
+    body = (
+        JOIN.format(repr(str(config)))
+        + """
+gpus = [int(gpu.name[-1]) for gpu in tf.config.get_visible_devices("GPU")]
+print(json.dumps([job.mesh.device_type(), job.mesh.size, gpus]))
+"""
     )
-    assert "already running" in printed["too late"]
-    assert printed["mesh"] == [["batch"], [3]]
-    assert "already called" in printed["again"]
+    [job], gpus = free_ports(1), simulated_gpu.environment(4)
+    runs = [shell.start(*shell.script(body), **slurm_task(rank, job), **gpus) for rank in range(2)]
+    for run, own in zip(runs, taken, strict=True):
+        assert json.loads(run.ends(0).out) == ["GPU", 2 * len(own), own]

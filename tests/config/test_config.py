@@ -10,6 +10,7 @@ from dtensor_input.config.toml_file import MAX_BYTES
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 MESH = "[mesh]\nbatch = 4\n"
+SLURM = MESH + "[clients]\nscheduler = 'slurm'\n"
 DYNAMIC = "[service]\nsharding = 'dynamic'\nworkers = 'any'\n"
 
 
@@ -34,8 +35,29 @@ def load(tmp_path):
 )
 def test_the_shipped_files(name, mesh, hosts, devices, service):
     config = load_config(CONFIGS / f"{name}.toml")
-    assert (config.mesh, config.client_hosts, config.num_clients) == (mesh, hosts, len(hosts))
-    assert (config.devices_per_client, bool(config.service)) == (devices, service)
+    assert (config.mesh, tuple(host for host, _ in config.client_ports)) == (mesh, hosts)
+    assert (config.devices_for(config.num_clients), bool(config.service)) == (devices, service)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "devices", "accelerators", "result"),
+    [
+        ("a = -1", "", 0, {"a": 3}),
+        ("a = 2\nb = -1", "", 4, {"a": 2, "b": 6}),
+        ("a = -1\nb = 2", "devices = 2", 8, {"a": 3, "b": 2}),
+        ("a = 6", "", 8, {"a": 6}),
+        ("a = -1\nb = 2", "", 0, "a multiple of 2 devices, but has 3 clients x 1 devices"),
+        ("a = 4", "", 0, "4 devices, which do not divide over 3 clients"),
+        ("a = 6", "devices = 4", 0, "takes 6 devices, but has 3 clients x 4 devices"),
+    ],
+)
+def test_a_size_of_minus_one_takes_the_devices_left(load, mesh, devices, accelerators, result):
+    config = load(f"[mesh]\n{mesh}\n[clients]\nscheduler = 'Slurm'\n{devices}")
+    if isinstance(result, dict):
+        assert list(config.mesh_for(3, accelerators).items()) == list(result.items())
+    else:
+        with pytest.raises(ConfigError, match=result):
+            config.mesh_for(3, accelerators)
 
 
 def test_dimensions_keep_their_order_and_clients_count_through_each_host(load):
@@ -80,6 +102,17 @@ def test_text_may_be_in_any_script(load):
         ("[mesh]", ["1 to 16 dimensions"]),
         ("mesh = [2, 2]", ["mesh must be a table", "[2, 2]"]),
         ("[mesh]\nbatch = 0", ["mesh.batch", "from 1", "got 0"]),
+        ("[mesh]\nbatch = -2", ["mesh.batch", "or -1", "got -2"]),
+        ("[mesh]\na = -1\nb = -1", ["mesh.b is -1, and so is a"]),
+        ("[mesh]\na = -1\nb = 2", ["multiple of 2", "clients.devices"]),
+        ("[mesh]\na = -1\n[clients]\nper_host = 2\ndevice_type = 'GPU'", ["set clients.devices"]),
+        (MESH + "[clients]\nscheduler = 'k8s'", ["'slurm' or 'kubernetes'"]),
+        (SLURM + "hosts = ['a']", ["clients.hosts is for slurm"]),
+        (SLURM + "per_host = 2", ["clients.per_host is for slurm"]),
+        (SLURM + "devices = 0", ["clients.devices", "from 1"]),
+        (SLURM + "[service]\nhost = 'a'", ["service.host and external"]),
+        (SLURM + DYNAMIC + "[workers]\nhosts = ['a']", ["need external = true"]),
+        ("isolate = true\n" + SLURM, ["cannot go with a scheduler"]),
         ("[mesh]\nbatch = true", ["mesh.batch", "got true"]),
         ("[mesh]\nbatch = 2.0", ["mesh.batch", "whole number"]),
         ("[mesh]\nbatch = '2'", ["mesh.batch", "Leave out the quotes"]),

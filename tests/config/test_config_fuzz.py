@@ -11,8 +11,9 @@ from dtensor_input.config.service import TFDataServiceConfig
 
 SAMPLES = [p.read_bytes() for p in sorted((Path(__file__).parents[2] / "configs").glob("*.toml"))]
 LINES = [line for text in SAMPLES for line in text.splitlines() if not line.startswith(b"#")]
-SHORT = rb"""0 -1 1 2 65535 65536 1e400 nan 0.5 true '' "\u0000" '~' '~nobody-here' 'any' 'dynamic'
-[] [[]] [1] ['a',2] ['a','a'] ['::1'] {} {a={b=1}} [{a=1}] 1979-05-27 07:32:00 'a..b' '-'"""
+SHORT = rb"""0 -1 1 2 65535 65536 1e400 nan 0.5 true '' "\u0000" '~' '~nobody-here' 'any'
+'dynamic' 'slurm' [] [[]] [1] ['a',2] ['a','a'] ['::1'] {} {a={b=1}} [{a=1}]
+1979-05-27 07:32:00 'a..b' '-'"""
 LONG = [b"9" * 5000, b"0x" + b"f" * 5000, b"[0x" + b"f" * 5000 + b"]", b"'" + b"x" * 5000 + b"'"]
 VALUES = SHORT.split() + LONG
 
@@ -41,7 +42,7 @@ def damage(rng, data):
     return b"\n".join(lines)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.heavy) for n in (1, 2))])
 def test_each_input_gives_a_config_or_a_clear_error(tmp_path, seed):
     rng, path, loaded, rounds = random.Random(seed), tmp_path / "job.toml", 0, 1500
     for _ in range(rounds):
@@ -56,9 +57,9 @@ def test_each_input_gives_a_config_or_a_clear_error(tmp_path, seed):
             assert message.startswith(": ") and "\n" not in message and len(message) < 600, data
             continue
         loaded += 1
-        assert (
-            math.prod(config.mesh.values()) == len(config.client_hosts) * config.devices_per_client
-        )
+        if (clients := config.num_clients) and not config.counts_accelerators:
+            sizes = config.mesh_for(clients).values()
+            assert math.prod(sizes) == len(config.client_ports) * config.devices_for(clients)
         if service := config.service:
             TFDataServiceConfig(
                 "host:1",

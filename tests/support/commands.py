@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.forked import Process
+
 ROOT = Path(__file__).parents[2]
 DEADLINE = 120
 TOKEN = "a-token-for-the-tests"
@@ -52,17 +54,8 @@ def alive(processes):
 
 
 class Run:
-    def __init__(self, command, folder, name, environment):
-        self._out, self._err = folder / f"{name}.out", folder / f"{name}.err"
-        with self._out.open("wb") as out, self._err.open("wb") as err:
-            self.process = subprocess.Popen(
-                command,
-                cwd=folder,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
-            )
+    def __init__(self, process, out, err):
+        self.process, self._out, self._err = process, out, err
 
     @property
     def out(self):
@@ -116,12 +109,28 @@ class Shell(contextlib.ExitStack):
         return [sys.executable, self.write(PRELUDE + textwrap.dedent(body), ".py")]
 
     def start(self, *command, **variables):
+        out, err = self.write("", ".out"), self.write("", ".err")
+        with out.open("wb") as stdout, err.open("wb") as stderr:
+            process = subprocess.Popen(
+                [str(word) for word in command],
+                cwd=self.folder,
+                env=self._environment(variables),
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+            )
+        return self.enter_context(contextlib.closing(Run(process, out, err)))
+
+    def fork(self, *arguments, **variables):
+        """Python with TensorFlow imported already. Both of its streams go to `out`."""
+        log = self.write("", ".out")
+        process = Process(arguments, log, self._environment(variables), self.folder)
+        return self.enter_context(contextlib.closing(Run(process, log, self.write("", ".err"))))
+
+    def _environment(self, variables):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("DTENSOR_")}
         ours = {"PYTHONPATH": ROOT, "XDG_STATE_HOME": self.folder / "state", **variables}
-        environment = inherited | {name: str(value) for name, value in ours.items()}
-        run = Run([str(word) for word in command], self.folder, next(self._numbers), environment)
-        self.callback(run.close)
-        return run
+        return inherited | {name: str(value) for name, value in ours.items()}
 
     def command(self, *arguments, prefix=(), **variables):
         return self.start(*prefix, sys.executable, "-m", "dispatcher", *arguments, **variables)

@@ -1,6 +1,7 @@
 """Start this host's part of a job, and stop all of it when any part fails."""
 
 import argparse
+import dataclasses
 import os
 import secrets
 import shlex
@@ -15,12 +16,12 @@ from ..roles import launcher_hosts, roles
 from .attempt import Attempt, Launcher
 from .environment import client_variables
 from .heartbeat import connect
-from .isolation import isolate
+from .isolation import can_isolate, isolate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="the job's TOML file")
-    parser.usage = "%(prog)s CONFIG [--host HOST] [--max-restarts N] [--dry-run] -- COMMAND..."
+    parser.usage = "%(prog)s CONFIG [--host HOST] [--max-restarts N] [OPTION]... -- COMMAND..."
     parser.add_argument("--host", help="this machine's name in the file, if it has several")
     parser.add_argument(
         "--max-restarts",
@@ -29,14 +30,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="start the whole job again after a failure, up to N times (default: 0)",
     )
+    parser.add_argument(
+        "--try-isolate",
+        action="store_true",
+        help="as isolate = true where the system allows it, and else run without",
+    )
     parser.add_argument("--dry-run", action="store_true", help="only print what would start")
 
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config)
+    if scheduler := config.clients.scheduler:
+        raise CommandError(
+            f"{config.path} leaves it to {scheduler} to start the clients; `dtensor-input "
+            "manifest` prints what to submit.",
+            2,
+        )
     hosts = launcher_hosts(config)
     if args.max_restarts < 0:
         raise CommandError(f"--max-restarts must be 0 or more, got {args.max_restarts}.", 2)
+    if args.try_isolate and not config.isolation_obstacle and can_isolate():
+        config = dataclasses.replace(config, isolate=True)
     if args.dry_run:
         chosen = [choose_host(config, args.host, hosts)] if args.host else config.hosts
         print(_describe(config, set(chosen), args.command or ["COMMAND"]))
@@ -95,10 +109,13 @@ def _note_signals() -> list[int]:
 
 
 def _describe(config: JobConfig, hosts: set[str], command: list[str]) -> str:
-    shape = " x ".join(f"{name}={size}" for name, size in config.mesh.items())
+    unknown = config.counts_accelerators
+    mesh = config.mesh if unknown else config.mesh_for(config.num_clients)
+    each = "all" if unknown else config.devices_for(config.num_clients)
+    shape = " x ".join(f"{name}={size}" for name, size in mesh.items())
     lines = [
         f"mesh {shape}; clients: {config.num_clients}; "
-        f"{config.clients.device_type} devices on each: {config.devices_per_client}"
+        f"{config.clients.device_type} devices on each: {each}"
     ]
     if config.isolate:
         lines.append("in a private network namespace")

@@ -1,5 +1,6 @@
 """The environment of the processes that a launcher starts."""
 
+import math
 import os
 from collections.abc import Mapping
 
@@ -24,14 +25,14 @@ def client_variables(
         variables[job.ENV_JOBS] = ",".join(clients)
     if config.service:
         variables[job.ENV_DISPATCHER] = addresses[DISPATCHER]
-    if config.clients.device_type == "GPU":
+    if config.clients.device_type == "GPU" and not config.counts_accelerators:
         variables["CUDA_VISIBLE_DEVICES"] = _gpus(config, role.index % config.clients.per_host)
     return variables
 
 
 def _gpus(config: JobConfig, place: int) -> str:
     """A client's own part of the GPUs that the launcher may use."""
-    each = config.devices_per_client
+    each = config.devices_for(config.num_clients)
     needed = each * config.clients.per_host
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(needed))))
     gpus = [gpu.strip() for gpu in allowed.split(",") if gpu.strip() not in ("", "-1")]
@@ -49,5 +50,7 @@ def base_environment(config: JobConfig) -> dict[str, str]:
     stale = (job.ENV_JOBS, job.ENV_DISPATCHER, job.ENV_TOKEN)
     environment = {name: value for name, value in os.environ.items() if name not in stale}
     environment.setdefault("PYTHONUNBUFFERED", "1")
+    # For programs that start DTensor themselves.
+    environment.setdefault(job.ENV_HEARTBEAT, str(math.ceil(2 * config.client_timeout)))
     bypass_proxy(config.hosts, environment)
     return environment

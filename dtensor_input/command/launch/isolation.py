@@ -39,6 +39,17 @@ def isolate() -> None:
         ) from None
 
 
+def can_isolate() -> bool:
+    """Tries it in a child, since a refusal may leave a process half way."""
+    if not (child := os.fork()):
+        try:
+            isolate()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
+
+
 def _unshare(flags: int) -> None:
     if ctypes.CDLL(None, use_errno=True).unshare(flags):
         number = ctypes.get_errno()

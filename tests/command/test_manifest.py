@@ -1,0 +1,117 @@
+import json
+import os
+
+import pytest
+
+from dtensor_input.command.__main__ import main
+from tests.support import pods
+from tests.support.commands import ROOT, TOKEN, free_ports, until
+from tests.support.network import ADDRESSES, PrivateNetwork
+
+SLURM, KUBERNETES, LOCAL = (
+    str(ROOT / f"configs/{n}.toml") for n in ("slurm", "kubernetes", "local")
+)
+CLIENT = """
+import dtensor_input, tensorflow as tf
+lookups = []
+def note(event, _):
+    if event == "socket.getaddrinfo":
+        lookups.append(mark(f"lookup-{os.getpid()}-{len(lookups)}"))
+sys.addaudithook(note)
+job = dtensor_input.initialize()
+data = dtensor_input.DTensorDataset(
+    tf.data.Dataset.range(12),
+    mesh=job.mesh, global_batch_size=4, batch_dim="batch", tf_data_service_config=job.service,
+)
+rows = [dtensor_input.to_numpy(batch).tolist() for batch in data]
+print(json.dumps([job.client_id, job.mesh.shape(), rows, sys.argv[1:]]))
+"""
+
+
+@pytest.fixture
+def manifest(capfd, monkeypatch):
+    monkeypatch.setenv("DTENSOR_INPUT_TOKEN", TOKEN)
+
+    def manifest(*words):
+        assert main(["manifest", *map(str, words)]) == 0
+        text = capfd.readouterr().out
+        assert TOKEN not in text
+        return text
+
+    return manifest
+
+
+def test_pods_train_together_despite_late_names_and_a_proxy(shell, manifest):
+    network, program = PrivateNetwork(shell), [*shell.script(CLIENT), *pods.AWKWARD]
+    text = manifest(KUBERNETES, "--clients", 2, "--image", "image", "--", *program)
+    proxy = f"http://127.0.0.1:{free_ports(1)[0]}"
+    runs, names, files = [], [], [shell.write("127.0.0.1 localhost\n") for _ in range(2)]
+    for index, hosts in enumerate(files):
+        command, variables, name = pods.unpack(json.loads(text)["items"], index, shell.folder)
+        runs.append(
+            shell.start(*network.with_names(hosts), *command, **variables, http_proxy=proxy)
+        )
+        names.append(name)
+    until(lambda: len(list(shell.folder.glob("lookup-*-2"))) == 2, lambda: runs[0].err)
+    # The second finds its own name on the loopback interface, as a Debian machine does.
+    for hosts, addresses in zip(files, [ADDRESSES, [ADDRESSES[0], "127.0.1.1"]], strict=True):
+        with hosts.open("a") as file:
+            file.writelines(f"{at} {name}\n" for at, name in zip(addresses, names, strict=False))
+    rows = [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+    for index, run in enumerate(runs):
+        assert json.loads(run.ends(0).out) == [index, [2, 2], rows, pods.AWKWARD]
+        assert TOKEN not in run.err
+
+
+def test_a_job_asks_for_its_pods_and_gpus(shell, manifest):
+    gpus = "[mesh]\nbatch = 32\n[clients]\ndevice_type = 'GPU'\nscheduler = '{}'"
+    config = shell.folder / "2 Big_Runs.toml"
+    config.write_text(gpus.format("kubernetes"))
+    text = manifest(config, "--clients", 8, "--image", "a/b:1", "--max-restarts", 2, "--", "run")
+    job = json.loads(text)["items"][2]
+    assert pods.name_of(job) == "job-2-big-runs"
+    assert [job["spec"][key] for key in ("completions", "parallelism", "backoffLimit")] == [
+        8,
+        8,
+        16,
+    ]
+    [container] = job["spec"]["template"]["spec"]["containers"]
+    assert container["resources"] == {"limits": {"nvidia.com/gpu": 4}}
+    lines = manifest(shell.write(gpus.format("slurm")), "--clients", 8, "--", "run").splitlines()
+    assert {"#SBATCH --ntasks=8", "#SBATCH --gpus-per-task=4"} < set(lines)
+
+
+@pytest.mark.parametrize("words", [pods.AWKWARD, pods.AWKWARD[:-1]], ids=["colon", "no colon"])
+def test_a_batch_script_keeps_the_users_words_and_draws_a_token(shell, manifest, words):
+    config = shell.folder / "it's $(a) job.toml"
+    config.write_text((ROOT / "configs/slurm.toml").read_text())
+    srun = shell.folder / "srun"
+    srun.write_text('#!/bin/sh\nwhile [ "$1" != -- ]; do shift; done; shift; exec "$@"')
+    srun.chmod(0o755)
+    program = shell.script("print(json.dumps([sys.argv[1:], dict(os.environ)]))")
+    script = shell.write(manifest(config, "--clients", 2, "--", *program, *words), ".sh")
+    path = f"{shell.folder}:{os.environ['PATH']}"
+    received, variables = json.loads(shell.start("sh", script, PATH=path).ends(0).out)
+    assert (received, variables["DTENSOR_INPUT_CONFIG"]) == (words, str(config))
+    assert len(bytes.fromhex(variables["DTENSOR_INPUT_TOKEN"])) == 32
+    assert TOKEN in shell.start("sh", script, PATH=path, DTENSOR_INPUT_TOKEN=TOKEN).ends(0).out
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        ([LOCAL, "--clients", "2", "--", "x"], "has no scheduler"),
+        ([SLURM, "--clients", "2"], "command is missing"),
+        ([SLURM, "--clients", "0", "--", "x"], "1 to 65536 clients, got 0"),
+        ([SLURM, "--clients", "65536", "--", "x"], "131072 devices"),
+        ([SLURM, "--clients", "2", "--image", "i", "--", "x"], "--image is for Kubernetes"),
+        ([SLURM, "--clients", "2", "--name", "a\nb", "--", "x"], "--name must be"),
+        ([KUBERNETES, "--clients", "2", "--", "x"], "--image must name"),
+        ([KUBERNETES, "--clients", "2", "--image", "i", "--max-restarts", "-1", "--", "x"], "0 to"),
+        ([KUBERNETES, "--clients", "2", "--image", "i", "--", os.fsdecode(b"\xff")], "UTF-8"),
+    ],
+)
+def test_a_wrong_call_prints_no_manifest(capfd, words, phrase):
+    assert main(["manifest", *words]) == 2
+    out, err = capfd.readouterr()
+    assert out == "" and phrase in err
