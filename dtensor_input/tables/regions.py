@@ -78,7 +78,7 @@ class StoredArrayTable(Table):
 
     def __reduce__(self) -> Any:
         array = self._array
-        if is_a(array, "h5py", "Dataset") and array.file.mode == "r":
+        if is_a(array, "h5py", "Dataset") and (array.file.mode, array.file.driver) == ("r", "sec2"):
             return _open_hdf5, (array.file.filename, array.name)
         return StoredArrayTable, (array,)
 

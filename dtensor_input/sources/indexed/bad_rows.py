@@ -1,6 +1,7 @@
 """`max_bad_rows`: which failures are a row's own, and how many of them are forgiven."""
 
 import errno
+import socket
 import threading
 import traceback
 from collections.abc import Callable
@@ -13,6 +14,14 @@ from ...core.types import Array, Origin
 
 # So many substitutes for one place may be bad too. With half of all rows bad, that is never met.
 MOST_ATTEMPTS = 100
+_NOT_OF_A_ROW = (
+    InputError,
+    ConnectionError,
+    TimeoutError,
+    socket.gaierror,
+    MemoryError,
+    SystemExit,
+)
 _OF_THE_MACHINE = {
     errno.EHOSTUNREACH,
     errno.EMFILE,
@@ -58,9 +67,7 @@ def _is_the_rows_fault(error: BaseException | None) -> bool:
     """Not where a store is away or the machine is short of something, however that is wrapped."""
     seen = set()
     while error is not None and not isinstance(error, DataError) and id(error) not in seen:
-        if isinstance(
-            error, InputError | ConnectionError | TimeoutError | MemoryError | SystemExit
-        ):
+        if isinstance(error, _NOT_OF_A_ROW):
             return False
         if isinstance(error, OSError) and error.errno in _OF_THE_MACHINE:
             return False

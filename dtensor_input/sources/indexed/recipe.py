@@ -120,7 +120,8 @@ def _check_alike(batches: dict[str, Any]) -> None:
                 raise ValueError(
                     f"{name} is {dtype_name(spec.dtype)}{list(spec.shape)} in the source "
                     f"{source!r} but {dtype_name(wanted.dtype)}{list(wanted.shape)} in "
-                    f"{told[0][0]!r}. Give them one dtype and rank, with pack's dtype or a transform."
+                    f"{told[0][0]!r}. Give them one dtype and rank, with pack's dtype or a "
+                    "transform."
                 )
 
 

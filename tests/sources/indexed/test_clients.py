@@ -11,7 +11,6 @@ from dtensor_input import (
     MixedDataset,
     RandomSampler,
     read_tokens,
-    to_numpy,
 )
 from tests.cluster.checks import batches, by_batch, real_rows, whole
 from tests.sources.indexed.test_indexed import ANY_ROWS, Logged
@@ -127,9 +126,9 @@ def case_clients_compare_their_data_and_their_mix(client):
         with by_batch(data, mesh, 4, **options) as dataset, pytest.warns(match="fingerprint"):
             assert len(whole(client, dataset)) == 1
     sources = {name: IndexedDataset(range(4)) for name in "ab"}
-    with by_batch(MixedDataset(sources, {"a": 1, "b": 1 + client.id}), mesh, 4) as dataset:
-        with pytest.raises(InputError, match="disagree on the mix's weights"):
-            to_numpy(next(iter(dataset)))
+    dataset = by_batch(MixedDataset(sources, {"a": 1, "b": 1 + client.id}), mesh, 4)
+    with dataset, pytest.raises(InputError, match="disagree on the mix's weights"):
+        next(iter(dataset))
 
 
 test_on_two = on_clients(__name__, 2)

@@ -247,7 +247,7 @@ def test_other_bad_arguments():
         MixedDataset({"a": IndexedDataset({"s": [1]})}, {"a": 1}, source_key="s")
     with pytest.raises(ValueError, match="length must be at least 1"):
         mix(length=0)
-    with pytest.raises(ValueError, match="does not divide the mix's length=10.*length=12"):
+    with pytest.raises(ValueError, match=r"does not divide the mix's length=10.*length=12"):
         load(mix(length=10), last_batch="drop")
     with pytest.raises(ValueError, match="'b' has a tf_transform"):
         MixedDataset(*beside_a([1], tf_transform=max), collate_fn=list)
