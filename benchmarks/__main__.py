@@ -1,6 +1,6 @@
 """Runs each benchmark in a process of its own, and ends in one table.
 
-python -m benchmarks [NAME...] [--write]
+python -m benchmarks [NAME... | --write]
 """
 
 import argparse
@@ -9,36 +9,55 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from .harness import HEADINGS, Result, show
 
 NAMES = ("one_client", "cluster", "python_sources", "files", "files_at_scale", "resume", "scale")
 DOCS = Path(__file__).parent.parent / "docs"
+FIGURES = DOCS.parent / "build" / "figures"
+
+
+# The comparisons that open the page: a workload, and the start of what it is against.
+HEADLINES: list[tuple[str, str]] = []
 
 
 def run(name: str) -> list[Result]:
+    """A benchmark's results. They are kept in a file, from which `--write` takes them."""
     print(f"Running {name}...", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        figures = Path(folder, "figures.json")
-        ended = subprocess.run(
-            [sys.executable, "-m", f"benchmarks.{name}", figures],
-            env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2"},
-            capture_output=True,
-            text=True,
-            timeout=1800,
-        )
-        if ended.returncode:
-            sys.exit(f"{ended.stdout}{ended.stderr}\nThe benchmark {name} failed.")
-        return [Result(**fields) for fields in json.loads(figures.read_text())]
+    figures = FIGURES / f"{name}.json"
+    figures.unlink(missing_ok=True)
+    ended = subprocess.run(
+        [sys.executable, "-m", f"benchmarks.{name}", figures],
+        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2"},
+        capture_output=True,
+        text=True,
+        timeout=1800,
+    )
+    if ended.returncode:
+        print(f"{ended.stdout}{ended.stderr}", file=sys.stderr)
+    return [] if ended.returncode else kept(name)
 
 
-def write_table(results: list[Result]) -> None:
-    lines = [HEADINGS, ["---"] * len(HEADINGS), *(result.cells() for result in results)]
-    table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+def kept(name: str) -> list[Result]:
+    return [Result(**fields) for fields in json.loads((FIGURES / f"{name}.json").read_text())]
+
+
+def write_tables(results: list[Result]) -> None:
+    """The page has two: the headlines, and all the others."""
+    chosen = {(result.workload, result.against): result for result in results}
+    headlines = [
+        next(r for key, r in chosen.items() if key[0] == workload and key[1].startswith(against))
+        for workload, against in HEADLINES
+    ]
+    parts = iter([headlines, [result for result in results if result not in headlines]])
+
+    def table(_: object) -> str:
+        lines = [HEADINGS, ["---"] * len(HEADINGS), *(result.cells() for result in next(parts))]
+        return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
     page = DOCS / "performance.md"
-    page.write_text(re.sub(r"\| Workload \| Ours .*\n(\|.*\n)*", lambda _: table, page.read_text()))
+    page.write_text(re.sub(r"\| Workload \| Ours .*\n(\|.*\n)*", table, page.read_text()))
 
 
 def write_chart(results: list[Result]) -> None:
@@ -72,19 +91,24 @@ def write_chart(results: list[Result]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(NAMES)}; by default all")
-    parser.add_argument("--write", action="store_true", help="put the table and chart in the docs")
+    parser.add_argument(
+        "--write", action="store_true", help="put the last figures of all in the docs, and run none"
+    )
     args = parser.parse_args()
     if set(args.names) - set(NAMES) or (args.write and args.names):
-        parser.error(f"give some of {', '.join(NAMES)}, or --write, which runs all")
-    results: list[Result] = []
-    try:
-        for name in args.names or NAMES:
-            results += run(name)
-    finally:
-        show(results)
+        parser.error(f"give some of {', '.join(NAMES)}, or --write")
     if args.write:
-        write_table(results)
+        if missing := [name for name in NAMES if not (FIGURES / f"{name}.json").exists()]:
+            parser.error(f"run {', '.join(missing)} first")
+        results = [result for name in NAMES for result in kept(name)]
+        write_tables(results)
         write_chart(results)
+        return
+    FIGURES.mkdir(parents=True, exist_ok=True)
+    parts = {name: run(name) for name in args.names or NAMES}
+    show(result for part in parts.values() for result in part)
+    if failed := [name for name, part in parts.items() if not part]:
+        sys.exit(f"These benchmarks failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""An TableSource's epochs as a tf.data pipeline.
+"""A TableSource's epochs as a tf.data pipeline.
 
 Not `from_generator`: that costs more for each batch, and on its first use TensorFlow retunes the
 whole process's malloc, which slows every large allocation afterwards.
