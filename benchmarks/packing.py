@@ -149,7 +149,9 @@ def fill(documents: list[np.ndarray]) -> Iterator[Result]:
     yield Result(name, times["ours"], "TRL", times["TRL"])
     empty = f"{name}, places left empty"
     yield Result(empty, 100 - ours, "the limit", 0.5, "%", False, 1)
-    yield Result(empty, 100 - ours, "TRL", 100 - 100 * tokens / len(tables["TRL"]) / LENGTH, "%", False)
+    yield Result(
+        empty, 100 - ours, "TRL", 100 - 100 * tokens / len(tables["TRL"]) / LENGTH, "%", False
+    )
     for bins in (BATCH, 1024):
         theirs = 100 - 100 * packers.grain_fill(documents, bins)
         yield Result(empty, 100 - ours, f"Grain, {bins} bins", theirs, "%", False)
@@ -216,9 +218,14 @@ def grouping() -> Iterator[Result]:
         assert rows.sum() == lengths.sum()
         return float(100 - 100 * rows.sum() / (rows.max(axis=1).sum() * BATCH))
 
-    ours, name = padding(di.LengthGroupedSampler(lengths, BATCH, seed=0)), "grouped batches, padding"
+    ours, name = (
+        padding(di.LengthGroupedSampler(lengths, BATCH, seed=0)),
+        "grouped batches, padding",
+    )
     yield Result(name, ours, "the limit", 10, "%", False, 1)
-    yield Result(name, ours, "a plain shuffle", padding(di.RandomSampler(lengths, seed=0)), "%", False)
+    yield Result(
+        name, ours, "a plain shuffle", padding(di.RandomSampler(lengths, seed=0)), "%", False
+    )
 
 
 def main() -> None:

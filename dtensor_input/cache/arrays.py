@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,18 +10,19 @@ from ..core.types import Array, Json
 from .entry import Entry, cache_folder, fill
 from .layout import Writer
 
+Advance: TypeAlias = Callable[[float], None]
+Make: TypeAlias = Callable[[Advance], Mapping[str, Array]]
+
 
 class CachedArrays:
-    """The arrays of numbers that `make` gives, under a `key` that says all they depend on."""
+    """The arrays of numbers that `make` gives, under a `key` that says all they depend on.
 
-    def __init__(
-        self, cache_dir: str | None, key: str, make: Callable[[], Mapping[str, Array]], what: str
-    ) -> None:
+    `make(advance)` calls `advance` with each fraction of its work that it has done.
+    """
+
+    def __init__(self, cache_dir: str | None, key: str, make: Make, what: str) -> None:
         self._make = make
         self._entry = Entry(cache_folder(cache_dir), f"arrays {key}", self._write, what)
-
-    def exists(self) -> bool:
-        return self._entry.find()
 
     def load(self) -> dict[str, Array]:
         """The arrays, mapped and read-only. They are made first if they are missing or damaged."""
@@ -33,7 +35,7 @@ class CachedArrays:
 
     def _write(self, writer: Writer) -> Json:
         facts = []
-        for name, array in self._make().items():
+        for name, array in self._make(writer.advance).items():
             writer.write(bytes(-writer.size % 64))
             facts.append([name, array.dtype.str, array.shape, writer.size])
             writer.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8))

@@ -122,36 +122,36 @@ class FileTable(Table):
         """Each row's file, and its numbers in the index, as `[rows, width]`."""
         order = indices.argsort(kind="stable")
         owners, records = self.locate(indices[order])
-        starts, size = records * (8 * self.stride), 8 * self.width
-        cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(owners)]
-        parts: list[Any] = []
-        for owner, low, high in zip(owners[cuts[:-1]].tolist(), cuts, cuts[1:], strict=False):
-            index, first, last = self.shards[owner].index, int(starts[low]), int(starts[high - 1])
-            if high - low == 1:
-                parts += index.read([(first, first + size)])
-            elif last - first > BLOCK * (high - low):
-                parts += index.read([(at, at + size) for at in starts[low:high].tolist()])
-            else:
-                (data,) = index.read([(first, last + size)])
-                windows = np.ndarray(len(data) - size + 1, f"V{size}", data, strides=(1,))
-                parts.append(windows[starts[low:high] - first].tobytes())
+        starts = records * self.stride
+        # Rows that lie near each other are looked up in one read.
+        apart = (owners[1:] != owners[:-1]) | (starts[1:] - starts[:-1] > BLOCK // 8)
+        heads, tails = runs_between(apart)
+        lows, highs = starts[heads], starts[tails] + self.width
+        data = b"".join(self.read(owners[heads], 8 * lows, 8 * highs, of="index"))
+        places = starts + ((highs - lows).cumsum() - highs).repeat(tails + 1 - heads)
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
-        return owners[back], np.frombuffer(b"".join(parts), "<i8").reshape(-1, self.width)[back]
+        return owners[back], np.frombuffer(data, "<i8")[places[back, None] + np.arange(self.width)]
 
-    def read(self, owners: Array, starts: Array, stops: Array) -> list[bytes]:
-        """A range of each of these files."""
+    def read(self, owners: Array, starts: Array, stops: Array, of: str = "content") -> list[bytes]:
+        """A range of each of these files, or `of` their "index"."""
         wanted: dict[int, list[Range]] = {}
         files = owners.tolist()
         for owner, start, stop in zip(files, starts.tolist(), stops.tolist(), strict=True):
             wanted.setdefault(owner, []).append((start, stop))
-        replies = read_together([(self.shards[o].content, ranges) for o, ranges in wanted.items()])
+        replies = read_together([(getattr(self.shards[o], of), each) for o, each in wanted.items()])
         parts = dict(zip(wanted, map(iter, replies), strict=True))
         return [next(parts[owner]) for owner in files]
 
     def damaged(self, index: int, problem: str, unit: str = "Record") -> DataError:
         ((name, record),) = self.places(np.array([index]))
         return DataError(f"{unit} {record} of {name} {problem}")
+
+
+def runs_between(apart: Array) -> tuple[Array, Array]:
+    """The first and last item of each run, where `apart` tells if an item's next begins another."""
+    edges = np.concatenate([[True], apart, [True]]).nonzero()[0]
+    return edges[:-1], edges[1:] - 1
 
 
 def _digest(value: Json) -> str:

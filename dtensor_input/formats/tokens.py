@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ..core.errors import check_int
+from ..core.errors import DataError, check_int
 from ..core.types import Array
+from ..tables.base import as_slice
 from .compression import contents, split_suffix
 from .files import Content, File
 from .listing import Finder, look_up
-from .table import FileTable, Options, Shard
+from .table import FileTable, Options, Shard, runs_between
 from .token_indexes import TokenScan
 
 _INT32 = np.iinfo(np.int32)
@@ -115,7 +116,19 @@ class TokenTable(FileTable):
         kinds = {s.index.facts["dtype"] for s in self.shards if s.index.facts["rows"]}
         return super().fingerprint() + "".join(sorted(kinds))
 
+    @classmethod
+    def joined(cls, tables: Sequence[Any]) -> "TokenTable":
+        return cls([shard for table in tables for shard in table.shards], tables[0].cache_dir)
+
     def lengths(self, indices: Array) -> Array:
+        if run := as_slice(indices):  # Packing asks for all, in order.
+            first, last = self.locate(indices[[0, -1]])[0]
+            owners = np.arange(first, last + 1)
+            ends = self._firsts[first : last + 2].clip(run.start, run.stop)
+            starts, stops = np.array([ends[:-1], ends[1:] + 1]) - self._firsts[owners]
+            found = zip(self.read(owners, 8 * starts, 8 * stops, "index"), owners, strict=True)
+            parts = [np.diff(np.frombuffer(data, "<i8")) // self._itemsizes[o] for data, o in found]
+            return np.concatenate(parts)
         owners, bounds = self.look_up(indices)
         return (bounds[:, 1] - bounds[:, 0]) // self._itemsizes[owners]
 
@@ -128,7 +141,11 @@ class TokenTable(FileTable):
         first, last = np.minimum(
             bounds[:, 0] + np.array([starts, stops]) * self._itemsizes[owners], bounds[:, 1]
         )
-        parts = self._tokens(indices, owners, first, last)
+        heads, tails = runs_between((owners[1:] != owners[:-1]) | (first[1:] != last[:-1]))
+        try:
+            parts = self._tokens(indices[heads], owners[heads], first[heads], last[tails])
+        except DataError:  # Piece by piece, the error names the right document.
+            parts = self._tokens(indices, owners, first, last)
         return np.concatenate(parts, dtype=np.int32, casting="unsafe")
 
     def _tokens(self, indices: Array, owners: Array, starts: Array, stops: Array) -> list[Array]:

@@ -97,6 +97,11 @@ class Table(abc.ABC):
         parts = zip(self.peek(indices), starts.tolist(), stops.tolist(), strict=True)
         return np.concatenate([np.array(row[start:stop]) for row, start, stop in parts])
 
+    @classmethod
+    def joined(cls, tables: Sequence[Any]) -> "Table | None":
+        """The rows of `tables` of this class end to end, if one table reads them faster."""
+        return None
+
     def __len__(self) -> int:
         return self.size
 

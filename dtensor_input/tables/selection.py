@@ -29,54 +29,54 @@ class Selection(Table):
     """The `rows` of a table. They may be none."""
 
     def __init__(self, table: Table, rows: range | Array) -> None:
-        self._table, self._rows = table, rows
+        self.table, self.rows = table, rows
         self.size, self.plain, self.stored = len(rows), table.plain, table.stored
         self.cache_dir, self.all_columns = table.cache_dir, table.all_columns
 
     def examples(self, indices: Array) -> list[Any]:
-        return self._table.examples(self._below(indices))
+        return self.table.examples(self._below(indices))
 
     def batch(self, indices: Array, name: str = "element") -> Any:
-        return self._table.batch(self._below(indices), name)
+        return self.table.batch(self._below(indices), name)
 
     def peek(self, indices: Array) -> Iterator[Any]:
-        return self._table.peek(self._below(indices))
+        return self.table.peek(self._below(indices))
 
     def extremes(self) -> list[int]:
         # Only those that were kept: the others may have been left out for being odd.
-        rows, found = self._rows, self._table.extremes()
+        rows, found = self.rows, self.table.extremes()
         if isinstance(rows, range):
             return [rows.index(row) for row in found if row in rows]
         return [int(at) for row in found for at in np.flatnonzero(rows == row)[:1]]
 
     def places(self, indices: Array) -> list[Place]:
-        return self._table.places(self._below(indices))
+        return self.table.places(self._below(indices))
 
     def fingerprint(self) -> str:
-        text = f"rows {self._digest} of {self._table.fingerprint()}"
+        text = f"rows {self._digest} of {self.table.fingerprint()}"
         return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
     def cache_key(self) -> str | None:
-        key = self._table.cache_key()
+        key = self.table.cache_key()
         return key and f"rows {self._digest} of {key}"
 
     def column(self, key: Any) -> Table | None:
-        column = self._table.column(key)
-        return column and Selection(column, self._rows)
+        column = self.table.column(key)
+        return column and Selection(column, self.rows)
 
     def lengths(self, indices: Array) -> Array | None:
-        return self._table.lengths(self._below(indices))
+        return self.table.lengths(self._below(indices))
 
     def spans(self, indices: Array, starts: Array, stops: Array) -> Array:
-        return self._table.spans(self._below(indices), starts, stops)
+        return self.table.spans(self._below(indices), starts, stops)
 
     def _below(self, indices: Array) -> Array:
-        rows = self._rows
+        rows = self.rows
         return rows.start + indices * rows.step if isinstance(rows, range) else rows[indices]
 
     @functools.cached_property
     def _digest(self) -> str:
-        rows = self._rows
+        rows = self.rows
         if isinstance(rows, range):
             return repr(rows)
         return hashlib.blake2b(rows.astype("<i8", copy=False).data, digest_size=16).hexdigest()

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from ...batches.leaves import is_numeric, to_numpy
+from ...cache.arrays import Advance
 from ...core.errors import InputError
 from ...core.types import Array
 from ..base import Table, check_columns
+from ..joining import join
 from ..opening import open_table
 from .storage import Stored
 
@@ -18,9 +20,11 @@ TOKENS = "tokens"
 _FIRST = np.zeros(1, np.int64)
 
 
-def blocks(size: int, step: int = 1 << 16) -> Iterator[Array]:
-    """`range(size)` in parts that stay in the processor's cache."""
-    return (np.arange(start, min(start + step, size)) for start in range(0, size, step))
+def blocks(size: int, advance: Advance, step: int = 1 << 15) -> Iterator[Array]:
+    """`range(size)` in parts that stay in the processor's cache. `advance` gets their fractions."""
+    for start in range(0, size, step):
+        yield (part := np.arange(start, min(start + step, size)))
+        advance(len(part) / size)
 
 
 class Documents(abc.ABC):
@@ -41,6 +45,11 @@ class Documents(abc.ABC):
     @abc.abstractmethod
     def read(self, indices: Array, starts: Array, stops: Array) -> list[Array]:
         """For each column, `[start:stop]` of the documents, end to end. No piece is empty."""
+
+    def sizes(self, indices: Array, eos: bool) -> Array:
+        """The places that they take. An empty one gets no `eos`."""
+        lengths = self.lengths(indices)
+        return lengths + (lengths > 0) if eos else lengths
 
     def name(self, index: int) -> str:
         ((file, record),) = self.table.places(np.array([index]))
@@ -76,6 +85,15 @@ def open_documents(data: Any, columns: list[Any] | None) -> Documents:
             return _Scanned(table, columns, None)
     indexed = all(part.lengths(_FIRST) is not None for part in parts)
     return (_Indexed if indexed else _Scanned)(table, columns, parts)
+
+
+def join_documents(each: Sequence[Documents]) -> Documents | None:
+    """All of them end to end, if their columns can be joined."""
+    columns = [one._parts for one in each if isinstance(one, _Indexed)]
+    if len(columns) < len(each) or len(set(map(len, columns))) > 1:
+        return None
+    parts: list[Any] = [join(tables) for tables in zip(*columns, strict=True)]
+    return _Indexed(parts[0], each[0].columns, parts) if all(parts) else None
 
 
 class _Indexed(Documents):
@@ -148,10 +166,10 @@ class _Scanned(Documents):
                 )
             yield [row[column] for column in self.columns]
 
-    def _measure(self) -> dict[str, Array]:
+    def _measure(self, advance: Advance) -> dict[str, Array]:
         lengths = np.empty(self.size, np.int64)
         seen: list[set[np.dtype[Any]]] = [set() for _ in self.columns]
-        for indices in blocks(self.size, 256):
+        for indices in blocks(self.size, advance, 256):
             for index, row in zip(indices.tolist(), self._rows(indices), strict=True):
                 arrays = [self._array(index, *pair) for pair in zip(self.columns, row, strict=True)]
                 lengths[index] = length = len(arrays[0])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from absl import logging
 
+from ...cache.arrays import Advance
 from ...core.types import Array
 from .documents import Documents, blocks
 from .plan import CACHED_FROM, Pieces, Plan, in_order, runs
@@ -35,15 +36,15 @@ class FitPlan(Plan):
                 *(cut, length, lost, lost + self.tokens),
             )
 
-    def _make(self) -> dict[str, Array]:
+    def _make(self, advance: Advance) -> dict[str, Array]:
         length = self._length
-        sizes, long, wholes = self._measure()
+        sizes, long, wholes = self._measure(lambda done: advance(done / 2))
         # The pieces of overlong documents are the items after the last document.
         counts = -(-wholes // length) if self._overlong == "split" else np.ones_like(wholes)
         starts = runs(counts * 0, counts) * length if len(long) else long
         rests = wholes.repeat(counts) - starts
         sizes = np.concatenate([sizes, np.minimum(rests, length).astype(sizes.dtype)])
-        histogram, ranking = _rank(sizes, self._seed)
+        histogram, ranking = _rank(sizes, self._seed, lambda done: advance(done / 2))
         groups = _best_fit(histogram, length)
         rows = groups[-1].first + groups[-1].rows if groups else 0
         lost = (wholes - length).sum() if self._overlong == "truncate" else 0
@@ -57,14 +58,13 @@ class FitPlan(Plan):
             "cuts": np.stack([long.repeat(counts), starts, rests <= length], axis=1),
         }
 
-    def _measure(self) -> tuple[Array, Array, Array]:
+    def _measure(self, advance: Advance) -> tuple[Array, Array, Array]:
         """The documents' sizes, with 0 for the overlong; which those are; and their sizes."""
         documents, length = self._documents, self._length
         sizes = np.empty(documents.size, np.min_scalar_type(length))
         long, wholes = [], []
-        for indices in blocks(documents.size):
-            lengths = documents.lengths(indices)
-            found = lengths + (lengths > 0) if self._eos else lengths
+        for indices in blocks(documents.size, advance):
+            found = documents.sizes(indices, self._eos)
             over = found > length
             long.append(indices[over])
             wholes.append(found[over])
@@ -94,7 +94,7 @@ class FitPlan(Plan):
         return Pieces(in_rows, items, starts, sizes.repeat(counts), last)
 
 
-def _rank(sizes: Array, seed: int | None) -> tuple[Array, Array]:
+def _rank(sizes: Array, seed: int | None, advance: Advance) -> tuple[Array, Array]:
     """The histogram, and the items by falling size. A counting sort, to keep memory small."""
     bins = int(sizes.max()) + 1
     step = max(bins, 1 << 16)
@@ -103,7 +103,7 @@ def _rank(sizes: Array, seed: int | None) -> tuple[Array, Array]:
         histogram += np.bincount(sizes[start : start + step], minlength=bins)
     free = len(sizes) - histogram.cumsum()  # the next rank for each size
     ranking = np.empty(len(sizes), np.min_scalar_type(len(sizes)))
-    for ranks in blocks(len(sizes), step):
+    for ranks in blocks(len(sizes), advance, step):
         items = in_order(ranks, len(sizes), seed)
         found = sizes[items]
         counts = np.bincount(found, minlength=bins)

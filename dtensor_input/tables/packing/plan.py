@@ -4,6 +4,8 @@ Saved states rely on a plan's results, so they may never change.
 """
 
 import abc
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +33,27 @@ class Plan(abc.ABC):
 
     @abc.abstractmethod
     def pieces(self, rows: Array) -> Pieces: ...
+
+
+class JoinedPlan(Plan):
+    """The rows of several plans end to end, over their documents end to end."""
+
+    def __init__(self, plans: Sequence[Plan], documents: Sequence[int]) -> None:
+        self._plans, self._first_documents = plans, np.cumsum([0, *documents])
+        self._first_rows = np.cumsum([0, *(plan.rows for plan in plans)])
+        self.rows, self.tokens = int(self._first_rows[-1]), sum(plan.tokens for plan in plans)
+
+    def pieces(self, rows: Array) -> Pieces:
+        order = rows.argsort()
+        owners = self._first_rows.searchsorted(rows[order], "right") - 1
+        own = rows[order] - self._first_rows[owners]
+        cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(rows)]
+        parts = (self._plans[owners[a]].pieces(own[a:b]) for a, b in itertools.pairwise(cuts))
+        counts, documents, *rest = map(np.concatenate, zip(*parts, strict=True))
+        documents += self._first_documents[owners].repeat(counts)
+        back = order.argsort()
+        places = runs((counts.cumsum() - counts)[back], counts[back])
+        return Pieces(counts[back], *(each[places] for each in (documents, *rest)))
 
 
 def runs(starts: Array, counts: Array) -> Array:

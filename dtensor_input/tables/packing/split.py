@@ -1,7 +1,10 @@
 """The plan of method="split": documents end to end, cut at even steps."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from ...cache.arrays import Advance
 from ...core.types import Array
 from .documents import Documents, blocks
 from .plan import CACHED_FROM, Pieces, Plan, in_order, runs
@@ -27,23 +30,34 @@ class SplitPlan(Plan):
         self.rows = max(1, -(-(self._total - overlap) // self._step)) if self._total else 0
         self.tokens = self._total + (self.rows - 1) * overlap
 
-    def _make(self) -> dict[str, Array]:
+    def _make(self, advance: Advance) -> dict[str, Array]:
         """`marks[k]` counts the tokens before rank `k * stride`. The last counts all."""
         size, stride = self._documents.size, self._stride
-        marks = np.zeros(-(-size // stride) + 1, np.int64)
-        order = []
-        for ranks in blocks(size, stride << 12):
-            documents = in_order(ranks, size, self._seed)
-            sums = np.add.reduceat(self._sizes(documents), np.arange(0, len(ranks), stride))
+        arrays = {} if self._seed is None else self._shuffle(advance)
+        marks = arrays["marks"] = np.zeros(-(-size // stride) + 1, np.int64)
+        for ranks in blocks(size, advance if self._seed is None else lambda _: None, stride << 11):
+            sums = np.add.reduceat(self._sizes(arrays, ranks), np.arange(0, len(ranks), stride))
             marks[ranks[0] // stride + 1 :][: len(sums)] = sums
-            if stride == 1 and self._seed is not None:
-                order.append(documents.astype(np.int32))
         marks.cumsum(out=marks)
-        return {"marks": marks, "order": np.concatenate(order)} if order else {"marks": marks}
+        return arrays
 
-    def _sizes(self, documents: Array) -> Array:
-        lengths = self._documents.lengths(documents)
-        return lengths + (lengths > 0) if self._eos else lengths
+    def _shuffle(self, advance: Advance) -> dict[str, Array]:
+        """The sizes by rank, since an index is slow to read out of order."""
+        size = self._documents.size
+        parts = (self._documents.sizes(part, self._eos) for part in blocks(size, lambda _: None))
+        sizes = np.concatenate([part.astype(np.min_scalar_type(part.max())) for part in parts])
+        if self._stride == 1:
+            order = in_order(np.arange(size), size, self._seed)
+            return {"sizes": sizes[order], "order": order}
+        ranked = np.empty_like(sizes)
+        for ranks in blocks(size, advance):
+            ranked[ranks] = sizes[in_order(ranks, size, self._seed)]
+        return {"sizes": ranked}
+
+    def _sizes(self, arrays: Mapping[str, Array], ranks: Array) -> Array:
+        if self._seed is None:
+            return self._documents.sizes(ranks, self._eos)
+        return arrays["sizes"][ranks].astype(np.int64)
 
     def pieces(self, rows: Array) -> Pieces:
         arrays, size, stride = self._stored.arrays, self._documents.size, self._stride
@@ -54,21 +68,21 @@ class SplitPlan(Plan):
         if stride == 1:
             counts = stop - first
             ranks = runs(first, counts)
-            documents = arrays["order"][ranks].astype(np.int64) if "order" in arrays else ranks
             lefts, rights = marks[ranks], marks[ranks + 1]
         else:
             counts = np.minimum(stop * stride, size) - first * stride
-            documents = in_order(runs(first * stride, counts), size, self._seed)
-            lengths = self._sizes(documents)
-            rights = lengths.cumsum()
+            ranks = runs(first * stride, counts)
+            wholes = self._sizes(arrays, ranks)
+            rights = wholes.cumsum()
             rights += (marks[stop] - rights[counts.cumsum() - 1]).repeat(counts)
-            lefts = rights - lengths
+            lefts = rights - wholes
         lows, highs = np.maximum(lefts, begins.repeat(counts)), ends.repeat(counts)
-        sizes = np.minimum(rights, highs) - lows
-        found = documents, lows - lefts, sizes, rights <= highs
-        if sizes.min() > 0:
-            return Pieces(counts, *found)
-        # Some documents are empty, or lie beside the row.
-        kept = sizes > 0
-        counts = np.add.reduceat(kept, counts.cumsum() - counts, dtype=np.int64)
-        return Pieces(counts, *(each[kept] for each in found))
+        starts, sizes, last = lows - lefts, np.minimum(rights, highs) - lows, rights <= highs
+        if sizes.min() <= 0:  # Some documents are empty, or lie beside the row.
+            kept = sizes > 0
+            counts = np.add.reduceat(kept, counts.cumsum() - counts, dtype=np.int64)
+            ranks, starts, sizes, last = ranks[kept], starts[kept], sizes[kept], last[kept]
+        documents = (
+            arrays["order"][ranks] if "order" in arrays else in_order(ranks, size, self._seed)
+        )
+        return Pieces(counts, documents, starts, sizes, last)

@@ -1,10 +1,11 @@
 """Where the arrays that packing works out are kept."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
-from ...cache.arrays import CachedArrays
+from ...cache.arrays import CachedArrays, Make
+from ...cache.progress import Progress
 from ...core.types import Array
 from ..base import Table
 
@@ -19,18 +20,17 @@ class Stored:
     pickle as a reference to it.
     """
 
-    def __init__(
-        self, table: Table, what: str, make: Callable[[], dict[str, Array]], slow: bool
-    ) -> None:
+    def __init__(self, table: Table, what: str, make: Make, slow: bool) -> None:
         key = table.cache_key() if slow else None
         self._cached = None
-        if key is None:
-            self.__dict__["arrays"] = make()
-        else:
+        if key is not None:
             self._cached = CachedArrays(table.cache_dir, f"{what} of {key}", make, what)
+        else:
+            with Progress(f"Making {what}", 1) as progress:
+                self.arrays = make(progress.advance)
 
     @functools.cached_property
-    def arrays(self) -> dict[str, Array]:
+    def arrays(self) -> Mapping[str, Array]:
         assert self._cached
         arrays = self._cached.load()
         if sum(array.nbytes for array in arrays.values()) < _MAPPED_FROM:

@@ -2,7 +2,7 @@
 
 import hashlib
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,9 @@ from ...core.types import Array
 from ...order.permutation import check_seed
 from ..base import Place, Table, sample_indices
 from ..opening import column_list
-from .documents import Documents, open_documents
+from .documents import Documents, join_documents, open_documents
 from .fit import FitPlan
-from .plan import Pieces, Plan, runs
+from .plan import JoinedPlan, Pieces, Plan, runs
 from .split import SplitPlan
 
 _ADDED = ("segment_ids", "positions")
@@ -120,6 +120,16 @@ class PackedTable(Table):
         self.length, self.size, self.plain = length, plan.rows, documents.table.plain
         self.fill = plan.tokens / (plan.rows * length)
         self.all_columns = [*(column.name for column in columns), *_ADDED]
+
+    @classmethod
+    def joined(cls, tables: Sequence[Any]) -> "PackedTable | None":
+        length, columns = tables[0].length, tables[0]._columns
+        if any((table.length, table._columns) != (length, columns) for table in tables):
+            return None
+        each = [table._documents for table in tables]
+        plan = JoinedPlan([table._plan for table in tables], [one.size for one in each])
+        documents = join_documents(each)
+        return documents and cls(documents, plan, length, columns, "joined")
 
     def __repr__(self) -> str:
         return (
