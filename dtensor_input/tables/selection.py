@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..batches.leaves import to_numpy
-from ..core.types import Array
-from .base import Place, Table
+from ..core import tree
+from ..core.types import Array, LeafSpec
+from .base import Place, Table, digest
 from .opening import open_table
 
 
@@ -53,8 +54,7 @@ class Selection(Table):
         return self.table.places(self._below(indices))
 
     def fingerprint(self) -> str:
-        text = f"rows {self._digest} of {self.table.fingerprint()}"
-        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+        return digest(self._digest, self.table.fingerprint())
 
     def cache_key(self) -> str | None:
         key = self.table.cache_key()
@@ -63,6 +63,18 @@ class Selection(Table):
     def column(self, key: Any) -> Table | None:
         column = self.table.column(key)
         return column and Selection(column, self.rows)
+
+    def parts(self) -> Any:
+        parts = self.table.parts()
+        if parts is self.table:
+            return self
+        return tree.unflatten(parts, [Selection(part, self.rows) for part in tree.flatten(parts)])
+
+    def row_spec(self) -> LeafSpec | None:
+        return self.table.row_spec()
+
+    def region(self, indices: Array, within: tuple[slice, ...]) -> Array:
+        return self.table.region(self._below(indices), within)
 
     def lengths(self, indices: Array) -> Array | None:
         return self.table.lengths(self._below(indices))

@@ -56,7 +56,7 @@ def test_a_slice_takes_no_memory(rows):
     table = di.select(range(10**15), rows)
     found = table[2**40], len(table.fingerprint()), tracemalloc.get_traced_memory()[1] < 1 << 20
     tracemalloc.stop()
-    assert found == (5 + 3 * 2**40, 32, True)
+    assert found == (5 + 3 * 2**40, 16, True)
 
 
 def test_later_changes_to_the_indices_do_not_reach_the_table():
@@ -74,10 +74,11 @@ def test_the_fingerprint_tells_rows_apart_however_they_were_given():
     assert len({of([1, 3]), of([3, 1]), of([0, 1, 3]), of([0, 2, 3])}) == 4
 
 
-def test_an_empty_selection_is_a_table_but_no_dataset():
+def test_an_empty_selection_is_a_table_but_no_dataset(mesh):
     assert list(di.select(range(3), [])) == list(di.select(range(3), slice(3, None))) == []
+    source = di.IndexedDataset(di.select(range(3), [False] * 3))
     with pytest.raises(ValueError, match="0 rows"):
-        di.IndexedDataset(di.select(range(3), [False] * 3))
+        di.DTensorDataset(source, mesh=mesh, global_batch_size=4, batch_dim="batch")
 
 
 @pytest.mark.parametrize(

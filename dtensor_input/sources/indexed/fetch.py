@@ -1,5 +1,6 @@
 """From a step's indices to a batch, in this process or in a worker."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from ...batches.merge import merge
 from ...core.types import Array
 from ...order.permutation import row_rng
 from ...tables.base import Table
+from ...tables.joining import join
 from .bad_rows import BadRows, find_bad_rows
 
 
@@ -109,7 +111,17 @@ class MixFetcher:
         sources: Any = request.sources
         return lambda place: f"row {request.indices[place]} of {self.names[sources[place]]!r}"
 
+    def __post_init__(self) -> None:
+        tables = [one.rows for one in self.fetchers]
+        self._whole = join(tables) if self.joins and self.plain else None
+        self._firsts = np.cumsum([0, *(table.size for table in tables)])
+
     def __call__(self, request: Request) -> Any:
+        if self._whole:
+            # Bad rows are read again below, source by source, which names and forgives them.
+            with contextlib.suppress(ValueError):
+                rows = self._firsts[request.sources] + request.indices
+                return self._keyed(self._whole.batch(rows), request)
         parts = split(request)
         if self.collator.function is None:
             batches = self.for_each(parts, lambda part: self.fetchers[part.source](part.request))

@@ -1,6 +1,5 @@
 """pack: its arguments, and the table that lays pieces of documents out in rows."""
 
-import hashlib
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from ...core import buffers
 from ...core.errors import check_choice, check_int
 from ...core.types import Array
 from ...order.permutation import check_seed
-from ..base import Place, Table, sample_indices
+from ..base import Place, Table, digest, sample_indices
 from ..opening import column_list
 from .documents import Documents, join_documents, open_documents
 from .fit import FitPlan
@@ -152,8 +151,8 @@ class PackedTable(Table):
     def fingerprint(self) -> str:
         documents = self._documents
         lengths = documents.lengths(sample_indices(documents.size, 256)).tolist()
-        facts = self._recipe, self.size, self._plan.tokens, lengths, documents.table.fingerprint()
-        return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
+        plan = self._recipe, self.size, self._plan.tokens
+        return digest(*plan, lengths, documents.table.fingerprint())
 
     def _read(self, pieces: Pieces) -> list[Array]:
         """Each column's values in the pieces, end to end and without any eos."""

@@ -157,10 +157,10 @@ def test_fit_leaves_little_room():
 
 
 GOLDEN = {
-    ("split", None): (1965, "2fa225149883b488", "2e9a8e7791086d0b"),
-    ("split", 7): (1965, "6409152e309a473b", "aa83a9378b1a1e1a"),
-    ("fit", None): (1965, "02da27ad662b4ede", "a53703631451fb35"),
-    ("fit", 7): (1965, "e51691143b5fb5cf", "9029d23d86284d0b"),
+    ("split", None): (1965, "2fa225149883b488", "1aaafde7e279a269"),
+    ("split", 7): (1965, "6409152e309a473b", "8bdf007e3768285f"),
+    ("fit", None): (1965, "02da27ad662b4ede", "80238c90ce463932"),
+    ("fit", 7): (1965, "e51691143b5fb5cf", "49d9bfca8f75709f"),
 }
 
 
