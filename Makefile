@@ -59,4 +59,4 @@ $(TEST)/installed-$(TEST_EXTRAS): pyproject.toml
 	$(call install,$(TEST_EXTRAS))
 
 $(BENCH)/installed: pyproject.toml
-	$(call install,datasets$(COMMA)peers)
+	$(call install,datasets$(COMMA)packers$(COMMA)peers)

@@ -13,7 +13,16 @@ from pathlib import Path
 
 from .harness import HEADINGS, Result, show
 
-NAMES = ("one_client", "cluster", "python_sources", "files", "files_at_scale", "resume", "scale")
+NAMES = (
+    "one_client",
+    "cluster",
+    "python_sources",
+    "files",
+    "files_at_scale",
+    "packing",
+    "resume",
+    "scale",
+)
 DOCS = Path(__file__).parent.parent / "docs"
 FIGURES = DOCS.parent / "build" / "figures"
 

@@ -18,6 +18,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,7 @@ def batches(corpora: list[list[np.ndarray]], prefixes: list[Path]) -> Iterator[R
         with contextlib.ExitStack() as stack:
             trials = {}
             for workers in (0, 2):
-                if method == "split":
+                if method == "split" and find_spec("megatron"):
                     theirs = packers.megatron_batches(prefixes, WEIGHTS, workers)
                     trials[f"Megatron {workers}"] = peer_trial(stack, theirs, method)
                 for name in names:
@@ -89,7 +90,7 @@ def batches(corpora: list[list[np.ndarray]], prefixes: list[Path]) -> Iterator[R
             times = interleave(trials, 3)
         name = f'3 sources, packed by "{method}" and mixed'
         yield Result(name, times["ours"], "Grain", best(times, "Grain"), target=5)
-        if method == "split":
+        if "Megatron 0" in times:
             yield Result(name, times["ours"], "Megatron", best(times, "Megatron"), target=1)
 
 

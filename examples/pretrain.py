@@ -37,7 +37,9 @@ def raw_texts(modules: int) -> dict[str, list[str]]:
     return {
         "code": [path.read_text(errors="replace") for path in code],
         "docs": [text for n in nodes if isinstance(n, kinds) and (text := ast.get_docstring(n))],
-        "licences": sorted((text for text in paragraphs if len(text) > 80), key=len)[: 20 * modules],
+        "licences": sorted((text for text in paragraphs if len(text) > 80), key=len)[
+            : 20 * modules
+        ],
     }
 
 
@@ -64,7 +66,9 @@ def prepare(folder: Path, modules: int) -> None:
 
 def packed_tables(folder: Path) -> dict:
     def documents(name: str):
-        return dtensor_input.read_tokens(folder / f"{name}.npy", eos=EOS, cache_dir=folder / "cache")
+        return dtensor_input.read_tokens(
+            folder / f"{name}.npy", eos=EOS, cache_dir=folder / "cache"
+        )
 
     # A row has one token more than the context: the last one's target.
     length, whole = CONTEXT + 1, {"method": "fit", "overlong": "split"}
@@ -103,6 +107,8 @@ def train(folder: Path, steps: int, resume: bool) -> None:
             checkpoint = tf.train.Checkpoint(model=model, input=dataset)
             if resume:
                 checkpoint.read(str(folder / "checkpoint")).assert_consumed()
+        if resume:
+            dataset.describe()
         iterator, recent, worst = iter(dataset), [], (0.0, 0, [])
         for step in range(1, steps + 1):
             # For each source: the sum of its tokens' losses, and their number.
@@ -117,7 +123,6 @@ def train(folder: Path, steps: int, resume: bool) -> None:
                 recent.clear()
         with on_mesh(job.mesh):
             checkpoint.write(str(folder / "checkpoint"))
-        say(dataset.describe())
 
     if resume:
         from tokenizers import Tokenizer

@@ -101,3 +101,16 @@ def test_the_language_model_learns(shell):
     bits = [float(found) for found in re.findall(r"([\d.]+) bits per byte", run.out)]
     assert len(bits) == 5
     assert bits[-1] < bits[0] / 2
+
+
+def test_pretraining_learns_and_resumes_on_another_cluster(shell):
+    options = "--steps", 40, "--modules", 6, "--folder", shell.folder / "run"
+    run = shell.start(sys.executable, ROOT / "examples" / "pretrain.py", *options).ends(0)
+    code = [float(loss) for loss in re.findall(r"loss by source: code ([\d.]+)", run.out)]
+    assert len(code) == 8
+    assert code[-1] < code[0] - 1
+    assert code[4] < code[1], "the model was restored"
+    assert re.findall(r"at row (\d+)", run.out) == [str(40 * 16)]
+    origins = re.findall(r"(\w+) +row +\d+ +(\w+)\.npy +record +\d+", run.out)
+    assert len(origins) == 24
+    assert all(source == file for source, file in origins)

@@ -58,6 +58,8 @@ class JoinedPlan(Plan):
 
 def runs(starts: Array, counts: Array) -> Array:
     """`range(start, start + count)` of each pair, end to end."""
+    if len(counts) == 1:  # A source of a large mix often has one row in a batch.
+        return np.arange(starts[0], starts[0] + counts[0])
     ends = counts.cumsum()
     return (starts - ends + counts).repeat(counts) + np.arange(ends[-1])
 

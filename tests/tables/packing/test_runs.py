@@ -53,12 +53,18 @@ def folder(tmp_path):
 
 
 def on_mesh(source, mesh, size=4, **options):
-    return di.DTensorDataset(source, mesh=mesh, global_batch_size=size, batch_dim="batch", **options)
+    return di.DTensorDataset(
+        source, mesh=mesh, global_batch_size=size, batch_dim="batch", **options
+    )
 
 
 def rows_of(batches):
     lists = as_lists(map(di.to_numpy, batches))
-    return [dict(zip(each, row, strict=True)) for each in lists for row in zip(*each.values(), strict=True)]
+    return [
+        dict(zip(each, row, strict=True))
+        for each in lists
+        for row in zip(*each.values(), strict=True)
+    ]
 
 
 # A job's legs: its batch size, weights and workers, and whether it reads in tf.function.
@@ -77,8 +83,9 @@ def run_leg(folder, leg, mesh, chief=True):
     sources = {name: di.IndexedDataset(packed[name], shuffle=True, seed=9) for name in names}
     mix = di.MixedDataset(sources, weights, source_key="source", num_workers=workers)
     with on_mesh(mix, mesh, size) as dataset:
+        model = dtensor.copy_to_mesh(tf.zeros(2), dtensor.Layout.replicated(mesh, 1))
         with dtensor.default_mesh(mesh):
-            checkpoint = tf.train.Checkpoint(input=dataset)
+            checkpoint = tf.train.Checkpoint(model=dtensor.DVariable(model), input=dataset)
             if leg != "1":
                 checkpoint.read(str(folder / f"leg-{int(leg) - 1}")).assert_consumed()
         iterator, noted = iter(dataset), []
@@ -136,9 +143,7 @@ def test_a_restore_at_every_step_gives_the_rest_of_the_run(mesh, method, workers
             assert rows_of(dataset) == rows[4 * step :]
 
 
-@pytest.mark.parametrize(
-    "change", [{}, {"padding_values": 7}, {"eos": 0}, {"overlap": 2}]
-)
+@pytest.mark.parametrize("change", [{}, {"padding_values": 7}, {"eos": 0}, {"overlap": 2}])
 def test_a_mix_has_each_sources_own_rows(folder, mesh, change):
     """Sources that are packed alike from files are read together."""
     web, code = read(folder, "web"), read(folder, "code")
