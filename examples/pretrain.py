@@ -15,6 +15,7 @@ import sys
 import sysconfig
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -64,8 +65,8 @@ def prepare(folder: Path, modules: int) -> None:
         print(f"{name}: {len(corpus):,} documents, {len(tokens):,} tokens", flush=True)
 
 
-def packed_tables(folder: Path) -> dict:
-    def documents(name: str):
+def packed_tables(folder: Path) -> dict[str, Any]:
+    def documents(name: str) -> Any:
         return dtensor_input.read_tokens(
             folder / f"{name}.npy", eos=EOS, cache_dir=folder / "cache"
         )
@@ -79,13 +80,13 @@ def packed_tables(folder: Path) -> dict:
     }
 
 
-def train(folder: Path, steps: int, resume: bool) -> None:
+def train(mesh: Any, folder: Path, steps: int, resume: bool) -> None:
     """What each client runs."""
     import tensorflow as tf
     from transformer import Transformer
 
-    job = dtensor_input.initialize()
-    say = print if job.client_id == 0 else lambda _: None
+    dtensor = tf.experimental.dtensor
+    say = print if dtensor.client_id() == 0 else lambda _: None
     if resume:
         batch_size, weights = 24, {"code": 0.2, "docs": 0.3, "licences": 0.5}
     else:
@@ -97,13 +98,12 @@ def train(folder: Path, steps: int, resume: bool) -> None:
     tables = packed_tables(folder)
     sources = {name: dtensor_input.IndexedDataset(tables[name], shuffle=True) for name in SOURCES}
     mix = dtensor_input.MixedDataset(sources, weights, seed=0, source_key="source")
-    model = Transformer(job.mesh, VOCABULARY, CONTEXT, len(SOURCES))
+    model = Transformer(mesh, VOCABULARY, CONTEXT, len(SOURCES))
 
     with dtensor_input.DTensorDataset(
-        mix, mesh=job.mesh, global_batch_size=batch_size, batch_dim="batch"
+        mix, mesh=mesh, global_batch_size=batch_size, batch_dim="batch"
     ) as dataset:
-        on_mesh = tf.experimental.dtensor.default_mesh
-        with on_mesh(job.mesh):
+        with dtensor.default_mesh(mesh):
             checkpoint = tf.train.Checkpoint(model=model, input=dataset)
             if resume:
                 checkpoint.read(str(folder / "checkpoint")).assert_consumed()
@@ -121,7 +121,7 @@ def train(folder: Path, steps: int, resume: bool) -> None:
                 losses = [f"{name} {loss / n:.2f}" for name, loss, n in pairs if n]
                 say(f"Step {step:4}, loss by source: {', '.join(losses)}")
                 recent.clear()
-        with on_mesh(job.mesh):
+        with dtensor.default_mesh(mesh):
             checkpoint.write(str(folder / "checkpoint"))
 
     if resume:
@@ -153,7 +153,9 @@ def main() -> None:
     if min(args.steps, args.modules) < 1:
         parser.error("--steps and --modules must be at least 1")
     if args.client:
-        train(args.folder, args.steps, resume=args.client == "resume")
+        train(
+            dtensor_input.initialize().mesh, args.folder, args.steps, resume=args.client == "resume"
+        )
         return
     with tempfile.TemporaryDirectory() as temporary:
         folder = (args.folder or Path(temporary)).resolve()

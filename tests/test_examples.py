@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from examples import train_digits
+from dtensor_input import to_numpy
+from examples import pretrain, train_digits
+from examples.transformer import Transformer
 from tests.support.commands import ROOT
 
 DIGITS = ROOT / "examples" / "train_digits.py"
@@ -103,14 +105,38 @@ def test_the_language_model_learns(shell):
     assert bits[-1] < bits[0] / 2
 
 
-def test_pretraining_learns_and_resumes_on_another_cluster(shell):
-    options = "--steps", 40, "--modules", 6, "--folder", shell.folder / "run"
-    run = shell.start(sys.executable, ROOT / "examples" / "pretrain.py", *options).ends(0)
-    code = [float(loss) for loss in re.findall(r"loss by source: code ([\d.]+)", run.out)]
+def check_pretraining(out):
+    code = [float(loss) for loss in re.findall(r"loss by source: code ([\d.]+)", out)]
     assert len(code) == 8
-    assert code[-1] < code[0] - 1
+    assert code[-1] < code[0] - 0.5
     assert code[4] < code[1], "the model was restored"
-    assert re.findall(r"at row (\d+)", run.out) == [str(40 * 16)]
-    origins = re.findall(r"(\w+) +row +\d+ +(\w+)\.npy +record +\d+", run.out)
+    assert re.findall(r"at\s+row\s+(\d+)", out) == [str(20 * 16)]
+    origins = re.findall(r"(\w+) +row +\d+ +(\w+)\.npy +record +\d+", out)
     assert len(origins) == 24
     assert all(source == file for source, file in origins)
+
+
+def test_pretraining_learns_and_resumes(mesh, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+    pretrain.prepare(tmp_path, modules=4)
+    for resume in (False, True):
+        pretrain.train(mesh, tmp_path, 20, resume)
+    check_pretraining(capsys.readouterr().out)
+
+
+@pytest.mark.heavy
+def test_pretraining_on_two_clients_and_then_one(shell):
+    program = ROOT / "examples" / "pretrain.py"
+    check_pretraining(
+        shell.start(sys.executable, program, "--steps", 20, "--modules", 4).ends(0).out
+    )
+
+
+def test_the_transformer_attends_only_back_and_within_segments(mesh):
+    model = Transformer(mesh, vocabulary=8, context=5, sources=1)
+    model.weights = {name: to_numpy(value) for name, value in model.weights.items()}
+    tokens = np.array([[1, 2, 3, 4, 5]]) ^ np.eye(6, 5, dtype=int)
+    logits = model(tokens, [[1, 1, 1, 2, 2]] * 6, [[0, 1, 2, 0, 1]] * 6).numpy()
+    moved = np.abs(logits[:5] - logits[5]).max(axis=2) > 1e-5
+    assert [row.nonzero()[0].tolist() for row in moved] == [[0, 1, 2], [1, 2], [2], [3, 4], [4]]

@@ -112,7 +112,7 @@ def test_arrays_are_made_once_and_again_if_damaged(count, tmp_path):
     made = []
 
     def load():
-        def make():
+        def make(advance):
             made.append(None)
             return {"none": np.zeros((0, 2), "u1"), "odd": np.ones(3, "u1"), "n": np.arange(count)}
 
