@@ -3,19 +3,25 @@
 The launcher runs this file by its path: `servers.py KIND ADDRESS DISPATCHER_ADDRESS`.
 """
 
+import ctypes
 import os
 import signal
 import sys
 from typing import Any
 
+_M_MMAP_THRESHOLD = -3
 
-def become_server() -> None:
+
+def become_server(kind: str) -> None:
     """Imports TensorFlow in a process that only serves, leaving the GPUs to the clients."""
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     os.environ["grpc_proxy"] = ""  # noqa: SIM112  (none, whatever http_proxy says)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # Python's own handler cannot interrupt a server that is waiting.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if kind == "dispatcher" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        # Else glibc keeps, for each thread, the space of the pipelines that it has passed on.
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
     _service()
 
 
@@ -53,8 +59,8 @@ def start_worker(address: str, dispatcher_address: str) -> Any:
 
 
 if __name__ == "__main__":
-    become_server()
     kind, own, dispatcher = sys.argv[1:]
+    become_server(kind)
     port = int(own.rpartition(":")[2])
     server = start_worker(own, dispatcher) if kind == "worker" else start_dispatcher(port)
     while True:

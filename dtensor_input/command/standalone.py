@@ -46,7 +46,7 @@ def run_server(
     address = join_address(role.host, port.number)
     say(f"warning: {EXPOSED}; keep to a private network or use a firewall.")
     bypass_proxy(config.hosts)
-    become_server()
+    become_server(role.kind)
     # The import takes seconds, in which another server may have taken the port.
     ReservedPort(port.number, role.name, "another server has just taken it").close()
     try:

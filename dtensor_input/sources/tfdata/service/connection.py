@@ -104,6 +104,7 @@ class Connection:
         Ids and names must be new: the dispatcher answers a known one with the old data.
         """
         service = tf.data.experimental.service
+        _return_free_memory()
         target = f"grpc://{self.config.address}"
         if dataset_id not in self._registered:
             options, ignore = tf.data.Options(), tf.data.experimental.ExternalStatePolicy.IGNORE
@@ -160,6 +161,12 @@ class Connection:
             self._monitor.stop()
         if not self._worker.users:
             self.retire_worker()
+
+
+def _return_free_memory() -> None:
+    """Each job copies its pipeline on new threads, and glibc would keep the space for each."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def stamped(dataset: tf.data.Dataset, marks: Callable[[], list[Any]]) -> tf.data.Dataset:
