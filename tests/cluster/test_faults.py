@@ -11,6 +11,9 @@ PROGRAM = """
 import pathlib, sys, time
 import tensorflow as tf
 import dtensor_input
+from dtensor_input.pipeline import run
+
+run.STALL_LOG_SECONDS = 0.5
 
 dtensor = tf.experimental.dtensor
 dtensor.initialize_accelerator_system("CPU", num_logical_cpu_devices=1)

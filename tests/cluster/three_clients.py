@@ -3,9 +3,9 @@
 import numpy as np
 import tensorflow as tf
 
-from dtensor_input import DTensorDataset, IndexedDataset
+from dtensor_input import DTensorDataset, IndexedDataset, to_numpy
 from tests.cluster.checks import Dataset, assert_steps, by_batch, whole
-from tests.support.oracle import layout
+from tests.support.oracle import dtensor, layout
 
 
 def case_one_row_group_through_overlaps(client):
@@ -23,3 +23,21 @@ def case_a_replicated_leaf_beside_sharded_ones(client):
     layouts = layout(mesh, "batch"), layout(mesh, None)
     source = Dataset.from_tensor_slices(data)
     assert_steps(DTensorDataset(source, mesh=mesh, global_batch_size=6, layouts=layouts), data, 6)
+
+
+def case_meshes_of_some_clients_leave_the_others_counts_alone(client):
+    def unseeded(mesh):
+        for source in (Dataset.range(24).shuffle(24), IndexedDataset(np.arange(24), shuffle=True)):
+            dataset = by_batch(source, mesh, 6)
+            assert sorted(np.concatenate(to_numpy(list(dataset)))) == list(range(24))
+            dataset.serialize()
+
+    def device(task):
+        return f"/job:worker/replica:0/task:{task}/device:CPU:0"
+
+    for number, (some, listed) in enumerate([([0, 1], True), ([1, 2], False), ([2], False)]):
+        if client.id in some:
+            own = [some.index(client.id)], [device(client.id)], f"some{number}"
+            everyone = [device(task) for task in some] if listed else None
+            unseeded(dtensor.Mesh(["batch"], np.arange(len(some)), *own, everyone))
+        unseeded(client.mesh(batch=3))
