@@ -16,6 +16,7 @@ from .harness import HEADINGS, Result, show
 NAMES = (
     "one_client",
     "cluster",
+    "agreement",
     "python_sources",
     "files",
     "files_at_scale",

@@ -19,8 +19,8 @@ from ..core.errors import InputError
 from ..core.types import Json, Wait
 from .transport import PIECE_BYTES, Transport
 
-# Each branch costs a client two messages a step; 1,024 clients are then 6 levels below the first.
-_FAN_OUT = 3
+# Each branch costs a client two messages a step; 1,024 clients are 9 levels deep.
+_FAN_OUT = 2
 # Slices are large, so they are passed on only where a sender would need too many connections.
 _SCATTER_FAN_OUT = 16
 _PEER_ERROR = -1

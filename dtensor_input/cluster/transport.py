@@ -1,7 +1,8 @@
 """Messages between clients, over gRPC: one small server per process, guarded by the job's token.
 
 Collectives cannot do this work: they are not exact, take no strings, and cannot be issued from a
-prefetch thread.
+prefetch thread. Each message is a call on a lasting connection, and not an item of a stream: a
+client must know that its part has arrived before it may enter a step, hold the GIL there, or exit.
 """
 
 import hmac
@@ -26,6 +27,8 @@ _LIMITS = (
     ("grpc.max_receive_message_length", PIECE_BYTES + 4096),
     ("grpc.max_send_message_length", PIECE_BYTES + 4096),
 )
+# The caller tries again, and gRPC's own readiness to do so costs time on every call.
+_NO_RETRIES = ("grpc.enable_retries", 0)
 _CLOSED_TOPICS = 1024
 
 
@@ -121,7 +124,7 @@ class Transport:
             return json.loads(ask(topic.encode(), timeout=timeout, metadata=self._metadata))
 
     def _channel(self, peer: int) -> Any:
-        return grpc.insecure_channel(self.lookup(peer), (*CHANNEL_OPTIONS, *_LIMITS))
+        return grpc.insecure_channel(self.lookup(peer), (*CHANNEL_OPTIONS, *_LIMITS, _NO_RETRIES))
 
     def _admit(self, context: Any) -> None:
         token = dict(context.invocation_metadata()).get("token-bin", b"")

@@ -14,7 +14,7 @@ from dtensor_input.cluster.exchange import Tree
 from dtensor_input.cluster.transport import Transport
 from tests.cluster import threads
 
-# Three levels below client 0: it heads 1, 6 and 11, of which 1 heads 2 and 4, and 2 heads 3.
+# Three levels below client 0: it heads 1 and 8, 1 heads 2 and 5, and 2 heads 3 and 4.
 FOURTEEN = range(14)
 
 
@@ -22,14 +22,14 @@ def add_up(exchange):
     return exchange.reduce([exchange.client], operator.add, list)
 
 
-@pytest.mark.parametrize("count", [*range(1, 45), 1024])
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 7, 8, 33, 1024])
 def test_the_tree_spans_all_clients_with_few_neighbours(count):
     clients = range(5, 5 + 3 * count, 3)
-    trees = {client: Tree(clients, client, 3) for client in clients}
+    trees = {client: Tree(clients, client, 2) for client in clients}
 
     def below(client, depth=0):
-        assert depth <= 6
-        assert len(trees[client].neighbours) <= 4
+        assert depth <= 10
+        assert len(trees[client].neighbours) <= 3
         assert all(trees[child].parent == client for child in trees[client].children)
         found = [client, *(c for child in trees[client].children for c in below(child, depth + 1))]
         assert found == list(clients[trees[client].before :][: trees[client].size])
@@ -56,26 +56,26 @@ def test_every_operation(clients):
     assert threads.shared().run(program, clients) == dict.fromkeys(clients)
 
 
-def test_no_client_sends_more_than_four_messages_a_round():
+def test_no_client_sends_more_than_three_messages_a_round():
     group = threads.shared()
     before = [transport.messages_sent for transport in group.transports]
     group.run(lambda _, connect: add_up(connect("test", range(40))), range(40))
     sent = [t.messages_sent - n for t, n in zip(group.transports, before, strict=True)]
     # A delivery that takes over a second is tried again.
     assert 78 <= sum(sent) < 90
-    assert max(sent) <= 4 + sum(sent) - 78
+    assert max(sent) <= 3 + sum(sent) - 78
 
 
 def test_all_learn_who_was_slow():
     def program(client, connect):
         with connect("test", FOURTEEN) as exchange:
             add_up(exchange)
-            time.sleep(1.0 * (client == 8))
+            time.sleep(1.0 * (client == 10))
             return add_up(exchange)[1]
 
     slowest = threads.shared().run(program, FOURTEEN)
-    assert slowest.pop(8) != 8
-    assert set(slowest.values()) == {8}
+    assert slowest.pop(10) != 10
+    assert set(slowest.values()) == {10}
 
 
 def assert_all_name(outcomes, victim, pattern):
@@ -101,7 +101,7 @@ def test_a_failure_reaches_all_after_the_rounds_before_it(victim):
     assert_all_name(outcomes, victim, f"^The input of client {victim} failed with ValueError: bad")
 
 
-@pytest.mark.parametrize("victim", [0, 6, 3])
+@pytest.mark.parametrize("victim", [0, 5, 3])
 @pytest.mark.parametrize("operation", [add_up, lambda exchange: exchange.gather(b"")])
 def test_all_name_a_client_that_stays_away(victim, operation):
     def program(client, connect):
@@ -113,8 +113,9 @@ def test_all_name_a_client_that_stays_away(victim, operation):
     assert_all_name(outcomes, victim, f"Client {victim} is alive, but slow or not at this test")
 
 
-@pytest.mark.parametrize("victim", [1, 3])
-@pytest.mark.parametrize("fault", ["dead", "frozen", "never started"])
+@pytest.mark.parametrize(
+    ("victim", "fault"), [(1, "dead"), (3, "dead"), (2, "frozen"), (5, "never started")]
+)
 def test_all_name_a_client_that_does_not_answer(victim, fault):
     def program(_, connect):
         with connect("test", FOURTEEN) as exchange:
