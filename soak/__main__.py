@@ -9,14 +9,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from . import kills, long_run
+from . import indexing, kills, long_run
 from .plan import SOURCES
 from .report import Finding, SoakError, all_passed, show
 
 PARTS: dict[str, Callable[..., list[Finding]]] = {
     "one-client": functools.partial(long_run.run, clients=1),
     "two-clients": functools.partial(long_run.run, clients=2),
+    "four-clients": functools.partial(long_run.run, clients=4),
     "kills": kills.run,
+    "indexing": indexing.run,
 }
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import dtensor_input as di
 
-from . import rows
+from . import files, rows
 from .ledger import Ledger
 from .pipeline import shuffled_numbers
 from .plan import Plan
@@ -45,6 +45,10 @@ class Client:
             )
         elif source == "stream":
             data = di.StreamDataset(rows.shards(seed), num_workers=2)
+        elif source == "files":
+            data = files.records(self.folder, seed)
+        elif source == "mix":
+            data = files.mix(self.folder, seed)
         else:
             data = shuffled_numbers(seed).map(lambda number: number * rows.PATTERN)
         return di.DTensorDataset(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from . import files
 from .plan import MESH, Plan
 from .report import SoakError
 
@@ -36,6 +37,7 @@ class Job(contextlib.ExitStack):
         self._seen: set[psutil.Process] = set()
         self.callback(self._kill_all)
         plan.write(folder)
+        files.write(folder)
         lines = [
             *(f"mesh.{name} = {size}" for name, size in MESH.items()),
             f"clients.per_host = {plan.clients}",

@@ -1,9 +1,10 @@
-"""SIGKILLs of workers, clients and the dispatcher of one job, in random order."""
+"""SIGKILLs of workers, clients and the dispatcher of one job, and losses of its cache."""
 
 import collections
 import contextlib
 import math
 import random
+import shutil
 import socket
 import time
 from pathlib import Path
@@ -12,7 +13,7 @@ import psutil
 
 from dtensor_input.cluster import probe
 
-from . import ledger
+from . import files, ledger
 from .audit import audit
 from .job import Job, is_alive
 from .plan import Plan
@@ -20,7 +21,7 @@ from .report import Finding, SoakError, exactly, figure
 from .saves import Saves
 
 # Most are workers, because a process with TensorFlow takes seconds to start.
-KILLS = {"worker": 80, "client": 10, "dispatcher": 10}
+KILLS = {"worker": 80, "client": 10, "dispatcher": 10, "cache": 10}
 _CLIENTS = 2
 
 
@@ -33,6 +34,9 @@ class _Killer:
     def strike(self, kind: str) -> None:
         """Kills one process at a random moment, and waits until the job has got over it."""
         time.sleep(self._random.uniform(0, 0.2))
+        if kind == "cache":
+            shutil.rmtree(files.cache(self._folder), ignore_errors=True)
+            return self.wait_for_progress("progress after the loss of the cache")
         attempts = ledger.attempts(self._folder)
         victims = self._victims(kind)
         if not victims:
@@ -67,7 +71,7 @@ class _Killer:
 
 def run(folder: Path, seed: int, sources: list[str], scale: float) -> list[Finding]:
     due = collections.Counter({kind: math.ceil(count * scale) for kind, count in KILLS.items()})
-    if not {"indexed", "stream"} & set(sources):
+    if not {"indexed", "stream", "files", "mix"} & set(sources):
         del due["worker"]
     plan, saves = Plan(seed, sources, _CLIENTS), Saves(folder, _CLIENTS)
     with contextlib.closing(socket.create_server(("127.0.0.1", 0))) as unused:
@@ -83,7 +87,10 @@ def run(folder: Path, seed: int, sources: list[str], scale: float) -> list[Findi
         left = job.finish()
     totals = audit(folder, plan)
     return [
-        *(figure(f"{kind} kills", count) for kind, count in due.items()),
+        *(
+            figure("caches deleted" if kind == "cache" else f"{kind} kills", count)
+            for kind, count in due.items()
+        ),
         exactly("restarts", ledger.attempts(folder) - 1, due["client"]),
         figure("rows audited", totals.rows),
         figure("steps repeated alike after a restart", totals.repeated_steps),

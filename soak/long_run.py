@@ -9,8 +9,9 @@ from .job import Job
 from .plan import ROUND, Plan
 from .report import Finding, at_least, exactly
 
-# Steps and whole epochs, by the number of clients. Two clients take over twice as long a step.
-LENGTHS = {1: (50_000, 500), 2: (20_000, 200)}
+# Steps and whole epochs, by the number of clients.
+# Of four, one passes votes on, and two get their slices from another.
+LENGTHS = {1: (50_000, 500), 2: (20_000, 200), 4: (5_000, 50)}
 # Rounds in which functions are traced, and pools and allocators fill.
 WARM_UP = 4
 

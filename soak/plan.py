@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .rows import BATCH, IDS
 
-SOURCES = ("tf.data", "service", "indexed", "stream")
+SOURCES = ("tf.data", "service", "indexed", "stream", "files", "mix")
 MESH = {"batch": 2, "model": 2}
 # Of so many epochs in a row, the last is abandoned.
 ROUND = 4
