@@ -10,6 +10,7 @@ This module imports dtensor_input late, since it also runs on the first release'
 
 import concurrent.futures
 import copy
+import gc
 import itertools
 import json
 import multiprocessing
@@ -213,6 +214,8 @@ def _process(kind: Any, first: int, count: int, steps: int, folder: str, done: A
         costs["descriptors"] = psutil.Process().num_fds()
         Path(folder, f"{first}.json").write_text(json.dumps(costs))
     else:
+        # Else each thread that waits for the GIL wakes 200 times a second to ask for it.
+        sys.setswitchinterval(1)
         rest = [clients.client(client) for client in range(first, count)]
         with concurrent.futures.ThreadPoolExecutor(len(rest)) as pool:
             list(pool.map(lambda client: _run(client, count, steps, False), rest))
@@ -241,6 +244,8 @@ def measure(kind: Any, count: int, steps: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
+    # One collection of TensorFlow's objects would outweigh a hundred steps.
+    gc.freeze()
     for line in sys.stdin:
         kind, count, steps = line.split()
         print(json.dumps(measure(globals()[kind], int(count), int(steps))), flush=True)
