@@ -1,6 +1,6 @@
 """All use of TensorFlow's private APIs, which a new TensorFlow release is checked against."""
 
-from . import coordination, data, dtensor, eager, function, iterator_state, queues, service, stages
+from . import coordination, data, dtensor, eager, function, iterator_state, nodes, queues, service, stages
 
 __all__ = [
     "coordination",
@@ -9,6 +9,7 @@ __all__ = [
     "eager",
     "function",
     "iterator_state",
+    "nodes",
     "queues",
     "service",
     "stages",

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.protobuf import snapshot_pb2
 from tensorflow.python.data.experimental.ops import distribute
 from tensorflow.python.data.ops import dataset_ops
 
@@ -36,6 +37,25 @@ def tiny_shuffle(seed: int, seed2: int, reshuffle: bool, generator: Any = None) 
         **dataset._flat_structure,
     )
     return dataset
+
+
+def default_cycle_length(num_parallel_calls: int | None) -> int:
+    """What an interleave takes on this machine when it is given none."""
+    same = tf.autograph.experimental.do_not_convert(lambda _: tf.data.Dataset.range(0))
+    graph = to_graph(tf.data.Dataset.range(0).interleave(same, None, 1, num_parallel_calls))
+    nodes = {node.name: node for node in graph.node}
+    interleave = next(node for node in graph.node if "Interleave" in node.op)
+    return int(tf.make_ndarray(nodes[interleave.input[1]].attr["value"].tensor))
+
+
+def snapshots_finished(folder: str) -> bool:
+    """Whether the folder holds a snapshot, and none that was begun and not finished."""
+    records = []
+    for name in tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else ():
+        if tf.io.gfile.exists(path := tf.io.gfile.join(folder, name, "snapshot.metadata")):
+            with tf.io.gfile.GFile(path, "rb") as file:
+                records.append(snapshot_pb2.SnapshotMetadataRecord.FromString(file.read()))
+    return bool(records) and all(record.finalized for record in records)
 
 
 def optimized(dataset: tf.data.Dataset) -> tf.data.Dataset:

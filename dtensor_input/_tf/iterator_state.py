@@ -1,11 +1,15 @@
 """The saved state of a tf.data iterator."""
 
+import collections
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import dataset_pb2, tensor_pb2
+
+from . import nodes
 
 
 def serialize_iterator(iterator: tf.data.Iterator) -> bytes:
@@ -37,15 +41,51 @@ def with_seed_draws(state: bytes, draws: int) -> bytes:
     """The state of a random stage's iterator, changed to put its seed generator at `draws`."""
     records = _records(state)
     record = next(record for record in records if _DRAWS_KEY in record.metadata)
-    entries = _entries(record)
-    del record.tensors[:]
-    for key, value in entries:
-        record.tensors.append(
-            tf.make_tensor_proto(np.int64(draws) if key.endswith(_DRAWS_KEY) else value.numpy())
-        )
-    proto = tensor_pb2.TensorProto(dtype=tf.variant.as_datatype_enum, variant_val=records)
-    proto.tensor_shape.dim.add(size=len(records))
-    return proto.SerializeToString()
+    _set_values(record, [draws if k.endswith(_DRAWS_KEY) else v for k, v in _entries(record)])
+    return _state(records)
+
+
+def renamed(state: bytes, names: Mapping[bytes, bytes]) -> bytes | None:
+    """`state` with the `Node.local_name`s of the datasets in it replaced.
+
+    None if one of them calls a Python function that is not in `names`.
+    """
+    if b".is_dataset" not in state:
+        return state
+    records = _records(state)
+    for record in (record for record in records if b".is_dataset" in record.metadata):
+        values = dict(_entries(record))
+        for key in [key for key in values if key + b".is_dataset" in values]:
+            graph = tf.compat.v1.GraphDef.FromString(values[key].numpy())
+            found = nodes.in_graph(graph, values[key + b".output_node"].numpy().decode())
+            for node, name in [(node, name) for node in found if (name := node.local_name)]:
+                if name not in names and node.op != "Const":
+                    return None
+                # A stage makes its own cache or generator in place of one that does not exist.
+                node.rename_local(names.get(name, b"dtensor_input/none"))
+            values[key] = graph.SerializeToString()
+        _set_values(record, list(values.values()))
+    return _state(records)
+
+
+def sizes(state: bytes) -> dict[tuple[str, str], set[int]]:
+    """By stage and setting: the lengths of the cycles and of the shuffles' buffers in `state`."""
+    found = collections.defaultdict(set)
+    for record in _records(state):
+        prefix, *keys = record.metadata.split(b"@@")
+        if prefix.endswith((b"::Shuffle:buffer", b"::ShuffleAndRepeat:buffer")):
+            found["Shuffle", "buffer_size"].add(int(dict(_entries(record))[b"num_elements"]))
+        elif b"current_elements.size" in keys:
+            length = int(dict(_entries(record))[b"current_elements.size"])
+            found["Interleave", "cycle_length"].add(length)
+        elif length := sum(key.startswith(b"current_elements_uninitialized[") for key in keys):
+            found["Interleave", "cycle_length"].add(length)
+    return found
+
+
+def slices_tensors(state: bytes) -> bool:
+    """Whether a `from_tensor_slices` is still being read."""
+    return b"::TensorSlice@@" in state
 
 
 def has_spent_choice(state: bytes) -> bool:
@@ -84,6 +124,19 @@ def _records(state: bytes) -> list[Any]:
         at += 1
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=at))
     return [tensor_pb2.VariantTensorDataProto.FromString(content[a:b]) for a, b in ends]
+
+
+def _state(records: list[Any]) -> bytes:
+    proto = tensor_pb2.TensorProto(dtype=tf.variant.as_datatype_enum, variant_val=records)
+    proto.tensor_shape.dim.add(size=len(records))
+    return proto.SerializeToString()
+
+
+def _set_values(record: Any, values: list[Any]) -> None:
+    del record.tensors[:]
+    for value in values:
+        tensor = np.int64(value) if isinstance(value, int) else value
+        record.tensors.add().ParseFromString(tf.io.serialize_tensor(tensor).numpy())
 
 
 def _entries(record: Any) -> list[tuple[bytes, tf.Tensor]]:

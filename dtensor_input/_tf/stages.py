@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops
 
+from . import nodes
 from .data import tiny_shuffle, to_graph
+from .nodes import Node
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,18 +19,33 @@ class Stage:
 
     kind: str  # "Shuffle", "TensorSlice", "ParallelMap"...
     dataset: tf.data.Dataset
-    inputs: tuple["Stage", ...]
+    inputs: tuple["Stage", ...] = dataclasses.field(repr=False)
 
     def walk(self) -> Iterator["Stage"]:
         """This stage and all before it, a stage that is used twice once for each use."""
-        yield self
-        for stage in self.inputs:
-            yield from stage.walk()
+        stack = [self]
+        while stack:
+            yield (stage := stack.pop())
+            stack += reversed(stage.inputs)
+
+    def everything(self) -> Iterator["Stage | Node"]:
+        """`walk`, with the ops of functions and hidden datasets, in the order of `in_graph`."""
+        stack: list[Stage | Node] = [self]
+        while stack:
+            yield (part := stack.pop())
+            if isinstance(part, Stage):
+                stack += reversed([*part.nodes, *part.inputs, *part.hidden])
+
+    def constant(self, argument: str) -> Any:
+        """A scalar argument's value, by its name in the stage's op."""
+        value = getattr(self.dataset, f"_{argument}", None)
+        value = getattr(self.dataset, f"_{argument}_t", value)
+        return None if value is None else int(value)
 
     @property
     def seeds(self) -> tuple[int, int]:
         """A random stage's seeds, both 0 if it was given none."""
-        return int(self.dataset._seed), int(self.dataset._seed2)
+        return self.constant("seed"), self.constant("seed2")
 
     @property
     def reseeds(self) -> bool:
@@ -44,81 +60,84 @@ class Stage:
 
     @property
     def path(self) -> bytes:
-        return self.dataset._filename.numpy()
-
-    @property
-    def drops_remainder(self) -> bool:
-        if self.kind == "GroupByWindow":
-            return self._may_set(("BatchDatasetV2", "PaddedBatchDatasetV2"), -1)
-        return bool(getattr(self.dataset, "_drop_remainder", False))
-
-    @property
-    def skips_csv_header(self) -> bool:
-        if self.kind == "Csv":
-            return bool(self.dataset._header)
-        return self._may_set(("CSVDataset", "CSVDatasetV2"), 3)
-
-    def _may_set(self, ops: tuple[str, ...], flag: int) -> bool:
-        """Whether the stage's functions give one of `ops` anything but False as input `flag`."""
-        for nodes in self._bodies():
-            by_name = {node.name: node for node in nodes}
-            for node in (node for node in nodes if node.op in ops):
-                inputs = [name.split(":")[0] for name in node.input if not name.startswith("^")]
-                given = by_name.get(inputs[flag])
-                if not given or given.op != "Const" or tf.make_ndarray(given.attr["value"].tensor):
-                    return True
-        return False
-
-    @property
-    def variants(self) -> list[tf.Tensor]:
-        """Datasets, as a rule, that are this stage's elements or that its functions capture."""
-        held = [t for each in self.dataset._functions() for t in each.function.captured_inputs]
-        held += self.tensors if self.kind in ("Tensor", "TensorSlice") else []
-        return [v for t in held if t.dtype == tf.variant for v in tf.unstack(tf.reshape(t, [-1]))]
-
-    @functools.cached_property
-    def hidden_shuffles(self) -> list["Stage"]:
-        """Stand-ins for the reshuffles in `variants`."""
-        found = []
-        for variant in self.variants:
-            try:
-                graph = to_graph(dataset_ops._VariantDataset(variant, tf.TensorSpec([])))
-            except tf.errors.OpError:
-                continue  # Not a dataset.
-            constants = {node.name: node.attr["value"].tensor for node in graph.node}
-            for node in graph.node:
-                if node.op == "ShuffleDatasetV3" and node.attr["reshuffle_each_iteration"].b:
-                    handle = constants[node.input[4]].SerializeToString()
-                    found.append(
-                        stages(tiny_shuffle(1, 1, True, tf.io.parse_tensor(handle, tf.resource)))
-                    )
-        return found
+        """Of a cache or a snapshot."""
+        path = self.dataset._path if self.kind == "Snapshot" else self.dataset._filename
+        return tf.convert_to_tensor(path).numpy()
 
     @property
     def tensors(self) -> list[tf.Tensor]:
-        return self.dataset._tensors
+        """The rows that a source holds in memory."""
+        return self.dataset._tensors if self.kind in ("Tensor", "TensorSlice") else []
 
     @property
     def graphs(self) -> list[tf.Graph]:
         return [wrapper.function.graph for wrapper in self.dataset._functions()]
 
-    @property
-    def nodes(self) -> Iterator[Any]:
-        """The NodeDefs of the stage's functions."""
-        return itertools.chain.from_iterable(self._bodies())
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """The ops of the stage's functions."""
+        found: list[Node] = []
+        for function in (wrapper.function for wrapper in self.dataset._functions()):
+            library = nodes.functions(function.graph.as_graph_def())
+            found += nodes.in_function(function.function_def, library, None)
+        return found
 
-    def _bodies(self) -> Iterator[Sequence[Any]]:
-        for graph in map(tf.Graph.as_graph_def, self.graphs):
-            yield graph.node
-            for function in graph.library.function:
-                yield function.node_def
+    @property
+    def variants(self) -> list[tf.Tensor]:
+        """Datasets, as a rule, that are this stage's elements or that its functions capture."""
+        held = [t for each in self.dataset._functions() for t in each.function.captured_inputs]
+        held += self.tensors
+        return [v for t in held if t.dtype == tf.variant for v in tf.unstack(tf.reshape(t, [-1]))]
+
+    @functools.cached_property
+    def hidden(self) -> list[Node]:
+        """The ops of `variants`."""
+        found: list[Node] = []
+        for variant in self.variants:
+            try:
+                graph = to_graph(dataset_ops._VariantDataset(variant, tf.TensorSpec([])))
+            except tf.errors.OpError:
+                continue  # Not a dataset.
+            for node in graph.node:
+                if node.op == "Const" and (tensor := node.attr["value"].tensor).tensor_shape.dim:
+                    tensor.ClearField("tensor_content")
+            if graph.node:
+                # A new message, since the old one keeps the memory of the rows just cleared.
+                found += nodes.in_graph(type(graph).FromString(graph.SerializeToString()))
+        return found
+
+    @functools.cached_property
+    def hidden_shuffles(self) -> list["Stage"]:
+        """Stand-ins for the reshuffles in `variants`."""
+        found = []
+        for node in self.hidden:
+            outer = node.op == "ShuffleDatasetV3" and not node.function
+            if outer and node.proto.attr["reshuffle_each_iteration"].b:
+                handle = node.scope[node.proto.input[4]].attr["value"].tensor.SerializeToString()
+                found.append(
+                    stages(tiny_shuffle(1, 1, True, tf.io.parse_tensor(handle, tf.resource)))
+                )
+        return found
 
 
 def stages(dataset: tf.data.Dataset) -> Stage:
-    # File readers and v1 datasets stand in for the pipeline that does their work.
+    made: dict[int, Stage] = {}
+    stack = [_unwrapped(dataset)]
+    while stack:
+        inputs = [_unwrapped(each) for each in stack[-1]._inputs()]
+        if missing := [each for each in inputs if id(each) not in made]:
+            stack += missing
+            continue
+        last = stack.pop()
+        kind = type(last).__name__.strip("_").removesuffix("V2").removesuffix("Dataset")
+        made.setdefault(id(last), Stage(kind, last, tuple(made[id(each)] for each in inputs)))
+    return made[id(last)]
+
+
+def _unwrapped(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """File readers and v1 datasets stand in for the pipeline that does their work."""
     while isinstance(inner := getattr(dataset, "_impl", None), dataset_ops.DatasetV2) or isinstance(
         inner := getattr(dataset, "_dataset", None), dataset_ops.DatasetV2
     ):
         dataset = inner
-    kind = type(dataset).__name__.strip("_").removesuffix("V2").removesuffix("Dataset")
-    return Stage(kind, dataset, tuple(map(stages, dataset._inputs())))
+    return dataset

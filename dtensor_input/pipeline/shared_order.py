@@ -34,10 +34,10 @@ class SharedOrder:
         They do unless the order is bound to differ, since other rows may mean other data.
         """
         facts, alike = self._facts, self._agreement.alike
-        same_code = alike([facts.digest, facts.random, facts.python])
-        differs = not alike(facts.defaults) or facts.random
+        same_code = alike([facts.digest, facts.random, facts.opaque])
+        differs = not alike(facts.cycles) or facts.random
         compares = not (same_code and differs) or facts.generated
-        return differs or facts.python or not same_code, compares
+        return differs or facts.opaque or not same_code, compares
 
     def read(self, reader: Reader | None) -> Chunk | None:
         sends, compares = self._way

@@ -45,10 +45,10 @@ class OrderFacts:
     """What decides the order of a pipeline that every row group runs whole."""
 
     digest: str  # of its stages, constants and seeds
-    defaults: list[int]  # the settings that TensorFlow took from the machine
+    cycles: list[int | None]  # its interleaves' lengths, which by default follow the cores
     random: bool  # randomness that the clients do not share can move rows
-    python: bool  # it runs code that cannot be looked into
-    generated: bool  # such code is one of its sources
+    opaque: bool  # something that cannot be looked into may, such as Python code
+    generated: bool  # a Python generator is one of its sources
 
 
 class Reader(abc.ABC):

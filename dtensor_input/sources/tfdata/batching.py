@@ -39,11 +39,13 @@ class Batching:
             for value, spec, name in zip(values, self._specs, self._names, strict=True)
         ]
         self.varies = any(None in spec.shape for spec in self._specs)
-        # tf.data's own error for unequal rows names no leaf, so their shapes travel with them.
+        self._padded = [value is not None for value in values]
+        # tf.data pads only on the right, and its error for unequal rows names no leaf. So for
+        # those two cases the rows' shapes travel with them.
         self._watched = [
             index
             for index, (spec, value) in enumerate(zip(self._specs, values, strict=True))
-            if None in spec.shape and value is None
+            if None in spec.shape and (value is None or options.pads_left)
         ]
 
     def rows(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -114,9 +116,21 @@ class Batching:
         if self._batched:
             self._check_rows([len(leaf) for leaf in leaves])
         for index, tensor in zip(self._watched, tensors[len(leaves) :], strict=False):
-            if np.ptp(shapes := _tf.eager.view(tensor), axis=0).any():
+            if not np.ptp(shapes := _tf.eager.view(tensor), axis=0).any():
+                continue
+            if not self._padded[index]:
                 raise unequal_rows(self._names[index], shapes.tolist())
+            leaves[index] = _moved_right(leaves[index], shapes.tolist(), self._fills[index])
         return leaves
+
+
+def _moved_right(batch: Array, shapes: list[list[int]], fill: Any) -> Array:
+    """`batch` with the padding of each dimension before the values."""
+    moved = padding.pad_leaf(None, batch.shape, batch.dtype, fill)
+    for target, source, shape in zip(moved, batch, shapes, strict=True):
+        ends = tuple(slice(full - n, full) for n, full in zip(shape, source.shape, strict=True))
+        target[ends] = source[tuple(map(slice, shape))]
+    return moved
 
 
 class Gathering(Batching):

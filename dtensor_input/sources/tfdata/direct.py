@@ -20,7 +20,7 @@ from ...core.types import Array, Json
 from ...state import values
 from ...state.format import Saved
 from ..base import Chunk, Reader
-from . import rewrite, traits
+from . import fit, rewrite, traits
 from .batching import Batching
 from .division import Division
 from .reader import Batches, ReplayedReader
@@ -53,6 +53,7 @@ class DirectRoute:
         build: Callable[..., tuple[Batching, tf.data.Dataset]],
         settings: dict[str, Json],
         timeout: float,
+        starts: Starts,
     ) -> None:
         """`build(dataset, **settings)` batches a pipeline. A snapshot fits only its own."""
         self._build = build
@@ -62,16 +63,26 @@ class DirectRoute:
         self.unseeded = not division.stand_ins and bool(traits.unseeded(root))
         self.cache_files = [path + division.cache_suffix for path in traits.cache_files(root)]
         self.saveable = traits.can_be_saved(root)
+        self.snapshot_folders = traits.snapshot_folders(root)
+        self.chooses_among_finite = traits.chooses_among_finite(root)
+        self.local_names = fit.local_names(root)
         self.readers: weakref.WeakSet[_DirectReader] = weakref.WeakSet()
         self._division = division
         self._copies = [_Copy(build, division.dataset, Seeds(root, division.stand_ins))]
         self._copies[0].build(**settings)
-        self.starts = Starts(self._copies[0].seeds.passes)
+        self._starts, self._passes = starts, self._copies[0].seeds.passes
+
+    def start(self, epoch: int) -> list[int]:
+        """How often each shuffle has been opened when `epoch` begins."""
+        return self._starts.of(epoch, self._passes)
+
+    def note_start(self, epoch: int, counts: list[int]) -> None:
+        self._starts.note(epoch, self._passes, counts)
 
     def open(
         self, epoch: int, saved: Saved | None, to_chunk: Callable[[list[Array]], Chunk], facts: Json
     ) -> Reader:
-        start = self.starts.of(epoch)
+        start = self.start(epoch)
         passes = (saved and saved.state.get("passes")) or start
         if len(passes) != len(start):
             raise ValueError(
@@ -85,7 +96,7 @@ class DirectRoute:
             except BaseException:
                 reader.abandon()
                 raise
-            self.starts.note(epoch, passes)
+            self.note_start(epoch, passes)
         return reader
 
     def _free_copy(self) -> _Copy:
@@ -101,9 +112,6 @@ class DirectRoute:
             return self._copies[0]
         self._copies.append(_Copy(self._build, dataset, Seeds(self.root, stand_ins)))
         return self._copies[-1]
-
-    def start_state(self, epoch: int) -> dict[str, Json]:
-        return {"passes": self.starts.of(epoch)}
 
     def close(self) -> None:
         """There is nothing to stop."""
@@ -135,7 +143,7 @@ class _DirectReader(ReplayedReader):
         self._ahead: collections.deque[list[Array]] = collections.deque()  # read, not committed
         self._restored: collections.deque[list[Array]] = collections.deque()  # yet to be read
         self._error: Exception | None = None  # met outside a read, and due after `_restored`
-        self._spoiled = self._abandoned = self._ended = False
+        self._spoiled = self._abandoned = self._ended = self._may_write = False
 
     def _use(self, settings: dict[str, Json]) -> None:
         self._batching, self._dataset = self._copy.build(**settings)
@@ -175,13 +183,15 @@ class _DirectReader(ReplayedReader):
 
     def _begin(self) -> Batches:
         self._batches = None
+        self._may_write = not traits.written(self._route.snapshot_folders)
         self._seeds.set(self._start)
         self._batches = batches = Batches(self._dataset, self._batching.elements)
         return batches
 
     def commit(self, chunk: Chunk) -> None:
         super().commit(chunk)
-        self._ahead.popleft()
+        if chunk.mark is not None:
+            self._ahead.popleft()
 
     def state(self) -> dict[str, Json]:
         state = {**super().state(), "passes": list(self._start)}
@@ -205,6 +215,9 @@ class _DirectReader(ReplayedReader):
     def _snapshot(self) -> dict[str, Json] | None:
         if not (batches := self._batches) or self._spoiled or self._error:
             return None
+        # Saving an iterator that writes a `Dataset.snapshot` leaves files that cannot be read.
+        if self._may_write or not traits.written(self._route.snapshot_folders):
+            return None
         # tf.data's own threads may begin a pass meanwhile.
         passes, before = self._seeds.current(self._start), None
         while passes != before:
@@ -214,9 +227,7 @@ class _DirectReader(ReplayedReader):
         if not self._ended and "overfills" in _tf.iterator_state.cache_uses(iterator):
             return self._snapshot() if self._read_ahead() else None
         # Restored, TensorFlow would wait for ever for the spent input to run out again.
-        if traits.chooses_among_finite(self._route.root) and _tf.iterator_state.has_spent_choice(
-            iterator
-        ):
+        if self._route.chooses_among_finite and _tf.iterator_state.has_spent_choice(iterator):
             return None
         prefetched = [list(map(np.asarray, leaves)) for leaves in (*self._ahead, *self._restored)]
         return {
@@ -224,6 +235,8 @@ class _DirectReader(ReplayedReader):
             "iterator": base64.b64encode(iterator).decode(),
             "passes": passes,
             "cached": traits.complete(self._route.cache_files),
+            "names": self._route.local_names,
+            "listing": _tf.iterator_state.slices_tensors(iterator),
             "prefetched": values.encode(prefetched),
         }
 
@@ -241,22 +254,36 @@ class _DirectReader(ReplayedReader):
 
     def resume(self, saved: Saved) -> None:
         snapshot = saved.state.get("snapshot")
-        # Restoring a read of a cache file that has gone would crash TensorFlow.
-        if snapshot and snapshot["cached"] == traits.complete(self._route.cache_files):
+        if snapshot and (iterator := self._usable(snapshot)):
             # A snapshot that another TensorFlow release cannot read still leaves reading again.
             with self._seeds.lock, contextlib.suppress(tf.errors.OpError):
-                self._restore(snapshot)
+                self._restore(snapshot, iterator)
                 self.adopt(saved.state)
                 return
         self._batches = None
+        self._use(self._route.settings)
         self.replay(saved, self._pull)
 
-    def _restore(self, snapshot: dict[str, Any]) -> None:
+    def _usable(self, snapshot: dict[str, Any]) -> bytes | None:
+        """The saved iterator, with this process's names in it, if it can be restored."""
+        route, iterator = self._route, base64.b64decode(snapshot["iterator"])
+        # Restoring a read of a cache file that has gone would crash TensorFlow.
+        if snapshot["cached"] != traits.complete(route.cache_files):
+            return None
+        if "names" in snapshot and not traits.written(route.snapshot_folders):
+            return None
+        theirs = snapshot.get("names", route.local_names)
+        pairs = zip(theirs, route.local_names, strict=False)
+        names = {old.encode(): new.encode() for old, new in pairs}
+        return _tf.iterator_state.renamed(
+            iterator, names if len(theirs) == len(route.local_names) else {}
+        )
+
+    def _restore(self, snapshot: dict[str, Any], iterator: bytes) -> None:
         prefetched = values.decode(snapshot["prefetched"])
         self._use(snapshot["settings"])
         if not all(map(self._batching.could_give, prefetched)):
             raise ValueError("The state's prefetched batches are not batches of this dataset.")
-        iterator = base64.b64decode(snapshot["iterator"])
         if "fills" in _tf.iterator_state.cache_uses(iterator):
             for reader in list(self._route.readers):
                 reader.lose_cache()
@@ -277,9 +304,10 @@ class _DirectReader(ReplayedReader):
                     )
 
     def finish(self) -> None:
-        starts = self._route.starts
-        with _tf.eager.on_host():
-            starts.note(self._epoch + 1, self._seeds.current(starts.of(self._epoch + 1)))
+        route, following = self._route, self._epoch + 1
+        if self._batches or self._ended:
+            with _tf.eager.on_host():
+                route.note_start(following, self._seeds.current(route.start(following)))
 
     def close(self) -> None:
         # The iterator is kept for `state`, unless it holds the lock of a cache file.

@@ -33,6 +33,7 @@ class Division:
     settings: dict[str, Json] = dataclasses.field(default_factory=dict)
     stand_ins: dict[int, _tf.stages.Stage] = dataclasses.field(default_factory=dict)
     cache_suffix: bytes = b""  # added to the names of the pipeline's cache files
+    common: tf.data.Dataset | None = None  # `dataset` before they were renamed
 
 
 def divide(
@@ -62,9 +63,8 @@ def divide(
                 "would divide it again. Pass the whole dataset, or use sharding='static'."
             )
         # The first client's graph serves all, and names its Python functions by these tokens.
-        # A stage's nested functions come in an order that differs from process to process.
         settings["Python functions"] = [
-            sorted(n.attr["token"].s.decode() for n in stage.nodes if "token" in n.attr)
+            sorted(name.decode() for node in stage.nodes if (name := node.local_name))
             for stage in root.walk()
         ]
         return Division(
@@ -77,22 +77,14 @@ def divide(
     reason, suffix = "it was asked for", b".%d-of-%d" % (assignment.group, groups)
     if policy != Policy.DATA:
         obstacle = obstacle or too_few_files(len(files), groups, policy == Policy.AUTO)
-        loses_rows = assignment.keeps_partial and any(s.drops_remainder for s in root.walk())
+        loses_rows = assignment.keeps_partial and traits.drops_remainder(root)
         if not obstacle and policy == Policy.AUTO and loses_rows:
             obstacle = "each row group's batching would drop a remainder of its own"
         if not obstacle:
             try:
                 part = _by_file(dataset, root, files, assignment, suffix)
-                return _logged(
-                    Division(
-                        part,
-                        "FILE",
-                        f"{len(files)} files, {groups} row groups",
-                        settings,
-                        {},
-                        suffix,
-                    )
-                )
+                reason = f"{len(files)} files, {groups} row groups"
+                return _logged(Division(part, "FILE", reason, settings, cache_suffix=suffix))
             except rewrite.CannotRewrite as error:
                 obstacle = str(error)
         if policy == Policy.FILE:
@@ -101,13 +93,21 @@ def divide(
                 "divide it yourself with OFF or a function of InputContext."
             )
         reason = obstacle
-    seeded, stand_ins = _same_order_everywhere(dataset, root, assignment.shared_seed)
-    division = Division(seeded, "DATA", reason, settings, stand_ins)
+    # A client that takes a shard of its own would lose the rows that the others keep of theirs.
+    settings["the order of the rows"] = [
+        f"shard({part.constant('num_shards')}, {part.constant('index')})"
+        for part in root.everything()
+        if part.kind == "Shard"
+    ]
+    division = Division(dataset, "DATA", reason, settings)
+    division = seeded(division, root, assignment.shared_seed, required=True)
     if not all(traits.complete(traits.cache_files(root))):
         # Clients that share a file system cannot all write one cache.
         with contextlib.suppress(rewrite.CannotRewrite):
-            own = rewrite.own_caches(seeded, suffix, in_memory=False)
-            division = dataclasses.replace(division, dataset=own, cache_suffix=suffix)
+            own = rewrite.own_caches(division.dataset, suffix, in_memory=False)
+            division = dataclasses.replace(
+                division, dataset=own, cache_suffix=suffix, common=division.dataset
+            )
     return _logged(division)
 
 
@@ -202,17 +202,23 @@ def _by_file(
     return part
 
 
-def _same_order_everywhere(
-    dataset: tf.data.Dataset, root: _tf.stages.Stage, seed: int
-) -> tuple[tf.data.Dataset, dict[int, _tf.stages.Stage]]:
-    if not (unseeded := traits.unseeded(root)):
-        return dataset, {}
+def seeded(
+    division: Division, root: _tf.stages.Stage, seed: int, required: bool = False
+) -> Division:
+    """With `seed` for the shuffles that have none. Those in functions and elements stay as is."""
+    unseeded = traits.unseeded(root)
+    hidden = (node for stage in root.walk() for node in stage.hidden if not node.function)
+    if not unseeded or any(node.kind in traits.RANDOM for node in hidden):
+        return division
     try:
-        return rewrite.own_generators(dataset, traits.random_stages(root), seed)
+        copy, stand_ins = rewrite.own_generators(division.dataset, traits.random_stages(root), seed)
     except rewrite.CannotRewrite as error:
+        if not required:
+            return division
         culprit = " < ".join(_names(unseeded[0]))
         raise ValueError(
             f"Under the DATA policy all clients need one order, but a shuffle ({culprit}) has no "
             f"seed, and cannot be given one because {error}. Pass it seed=..., the same on every "
             "client."
         ) from None
+    return dataclasses.replace(division, dataset=copy, stand_ins=stand_ins)

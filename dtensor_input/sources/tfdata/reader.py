@@ -59,8 +59,10 @@ class ReplayedReader(Reader):
         return None if leaves is None else self._to_chunk(leaves)
 
     def commit(self, chunk: Chunk) -> None:
-        self._taken += 1
-        self._last = chunk.mark
+        # Without a mark the rows came from another client, and this reader was not asked.
+        if chunk.mark is not None:
+            self._taken += 1
+            self._last = chunk.mark
 
     def state(self) -> dict[str, Json]:
         if isinstance(self._last, list):

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from ... import _tf
+from . import fit, traits
 
 _SEEDED = {
     "ShuffleDatasetV3": 2,
@@ -21,7 +22,7 @@ class CannotRewrite(Exception):
     """Says why; the caller says what for."""
 
 
-def _graph(dataset: tf.data.Dataset, copies_matter: bool = True) -> Any:
+def graph_of(dataset: tf.data.Dataset, copies_matter: bool = True) -> Any:
     try:
         graph = _tf.data.to_graph(dataset)
     except tf.errors.OpError as error:
@@ -40,21 +41,18 @@ def _rebuild(graph: Any, like: tf.data.Dataset) -> tf.data.Dataset:
         raise CannotRewrite(f"TensorFlow cannot rebuild the pipeline ({error.message})") from None
 
 
-def _replace_input(graph: Any, node: Any, index: int, value: Any) -> Any:
+def _replace_input(graph: Any, node: Any, index: Any, value: Any, function: Any = None) -> Any:
     """Gives `node` a new input, which it returns: a tensor's proto, or an op of that name."""
-    source = graph.node.add(name=f"dtensor_input/{len(graph.node)}")
+    nodes = function.node_def if function else graph.node
+    source = nodes.add(name=f"dtensor_input/{len(nodes)}")
     if isinstance(value, str):
         source.op = value
     else:
         source.op = "Const"
         source.attr["dtype"].type = value.dtype
         source.attr["value"].tensor.CopyFrom(value)
-    node.input[index] = source.name
+    node.input[index] = source.name + (":output:0" if function else "")
     return source
-
-
-def _output(graph: Any) -> Any:
-    return next(node for node in graph.node if node.op == "_Retval")
 
 
 def _constant(graph: Any, name: str) -> Any:
@@ -63,14 +61,24 @@ def _constant(graph: Any, name: str) -> Any:
 
 def _random_nodes(graph: Any) -> list[Any]:
     """The random stages in the order of `Stage.walk`."""
-    nodes = {node.name: node for node in graph.node}
-    found, stack = [], [_output(graph)]
-    while stack:
-        node = stack.pop()
-        if node.op in _SEEDED:
-            found.append(node)
-        stack.extend(nodes[name.split(":")[0].lstrip("^")] for name in reversed(node.input))
-    return found
+    nodes = _tf.nodes.in_graph(graph)
+    return [node.proto for node in nodes if node.op in _SEEDED and not node.function]
+
+
+def pinned(
+    dataset: tf.data.Dataset, settings: list[fit.Setting], pins: fit.Pins
+) -> tf.data.Dataset:
+    """A copy in which some of the pipeline's `settings` have other values."""
+    graph = graph_of(dataset)
+    found = fit.settings(_tf.nodes.in_graph(graph))
+    if [(s.stage, s.name) for s in found] != [(s.stage, s.name) for s in settings]:
+        raise CannotRewrite("the pipeline holds stages that cannot be looked into")
+    for at, value in pins:
+        node, proto = found[at].part, tf.make_tensor_proto(value, tf.int64)
+        assert isinstance(node, _tf.nodes.Node)
+        _replace_input(graph, node.proto, node.position(found[at].name), proto, node.function)
+    _tf.nodes.register_functions(graph, f"_pinned_{traits.digest([repr(pins).encode()])}")
+    return _rebuild(graph, dataset)
 
 
 def own_generators(
@@ -80,7 +88,7 @@ def own_generators(
 
     Stages keep their seeds. Those without one get one from `seed`, if that is given.
     """
-    graph = _graph(dataset)
+    graph = graph_of(dataset)
     nodes = _random_nodes(graph)
     if len(nodes) != len(random):
         raise CannotRewrite("the pipeline holds random stages inside other datasets")
@@ -107,7 +115,7 @@ def _seeds(graph: Any, node: Any) -> tuple[int, int]:
 
 def unseeded(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """A copy whose reshuffling stages have no seed, for a service to run again and again."""
-    graph = _graph(dataset, copies_matter=False)
+    graph = graph_of(dataset, copies_matter=False)
     for node in _random_nodes(graph):
         first = _SEEDED[node.op]
         attribute = "rerandomize_each_iteration" if first == 0 else "reshuffle_each_iteration"
@@ -119,7 +127,7 @@ def unseeded(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 def parallel_interleaves(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """A copy whose sequential interleaves are parallel ones with one thread and the same order."""
-    graph = _graph(dataset, copies_matter=False)
+    graph = graph_of(dataset, copies_matter=False)
     for node in [node for node in graph.node if node.op == "InterleaveDataset"]:
         node.op = "ParallelInterleaveDatasetV4"
         node.attr["deterministic"].s = b"true"
@@ -134,9 +142,9 @@ def filter_sources(
     dataset: tf.data.Dataset, predicate: Callable[..., tf.Tensor]
 ) -> tf.data.Dataset:
     """A copy with `predicate` straight after each source. Only concatenate may join datasets."""
-    graph = _graph(dataset, copies_matter=False)
+    graph = graph_of(dataset, copies_matter=False)
     nodes = {node.name: node for node in graph.node}
-    stack = [_output(graph)]
+    stack = [_tf.nodes.output(graph)]
     while stack:
         node = stack.pop()
         for index in range(2 if node.op == "ConcatenateDataset" else 1):
@@ -160,7 +168,7 @@ def filter_sources(
 
 def with_files(dataset: tf.data.Dataset, files: list[bytes], own: list[bytes]) -> tf.data.Dataset:
     """A copy that starts from the names `own` in place of `files`."""
-    graph = _graph(dataset)
+    graph = graph_of(dataset)
 
     def holds_files(node: Any) -> bool:
         # `tf.make_ndarray` cannot read a vector of strings as tf.data writes it.
@@ -178,7 +186,7 @@ def with_files(dataset: tf.data.Dataset, files: list[bytes], own: list[bytes]) -
 
 def own_caches(dataset: tf.data.Dataset, suffix: bytes, in_memory: bool) -> tf.data.Dataset:
     """Gives one row group cache files of its own, and if asked new caches `in_memory`."""
-    graph = _graph(dataset)
+    graph = graph_of(dataset)
     for node in [node for node in graph.node if node.op.startswith("CacheDataset")]:
         if path := tf.make_ndarray(_constant(graph, node.input[1])).item():
             _replace_input(graph, node, 1, tf.make_tensor_proto(path + suffix))

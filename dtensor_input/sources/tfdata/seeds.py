@@ -31,9 +31,9 @@ class _Generator:
     def _template(self) -> bytes:
         # A shuffle's own state would be as long as its buffer.
         shuffle = self.stage.kind == "Shuffle"
-        twin = tf.data.Dataset.range(1).shuffle(1, seed=1) if shuffle else self.stage.dataset
+        small = tf.data.Dataset.range(1).shuffle(1, seed=1) if shuffle else self.stage.dataset
         return _tf.iterator_state.serialize_iterator(
-            iter(twin.with_options(_tf.data.plain_options()))
+            iter(small.with_options(_tf.data.plain_options()))
         )
 
     def set(self, passes: int) -> None:
@@ -108,42 +108,39 @@ class Seeds:
 class Starts:
     """The counts with which each epoch begins: as noted, or else counted on from the last noted."""
 
-    def __init__(self, passes: list[int]) -> None:
-        self._passes = passes
-        self._noted = {0: [0] * len(passes)}
+    def __init__(self) -> None:
+        self._noted: dict[int, list[int]] = {}
 
-    def of(self, epoch: int) -> list[int]:
-        known = max(other for other in self._noted if other <= epoch)
-        pairs = zip(self._noted[known], self._passes, strict=True)
-        return [count + (epoch - known) * passes for count, passes in pairs]
+    def of(self, epoch: int, passes: list[int]) -> list[int]:
+        known = max((other for other in self._noted if other <= epoch), default=0)
+        pairs = zip(self._noted.get(known, [0] * len(passes)), passes, strict=True)
+        return [count + (epoch - known) * each for count, each in pairs]
 
-    def note(self, epoch: int, counts: list[int]) -> None:
-        if counts != self.of(epoch):
+    def note(self, epoch: int, passes: list[int], counts: list[int]) -> None:
+        if counts != self.of(epoch, passes):
             self._noted[epoch] = counts
 
 
-def _reseeding(
-    stage: _tf.stages.Stage, passes: int = 1, unread: int = 0, repeated: bool = False
-) -> Iterator[tuple[_tf.stages.Stage, int, bool]]:
-    """The reseeding stages, how often an epoch opens each, and whether that may vary.
-
-    `stage` is read through `passes` times, and opened `unread` more times without being read.
-    """
-    if stage.reseeds:
-        yield stage, passes + unread, repeated
-    elif traits.python_passes(stage):
-        yield stage, passes, repeated
-    for hidden in stage.hidden_shuffles:
-        yield hidden, passes, bool(passes)
-    if stage.kind == "Cache":
-        # What lies before a cache is read once, so its first order stays.
-        passes, unread, repeated = 0, 0, False
-    elif stage.kind == "Shuffle":
-        unread = 0
-    elif stage.kind == "Repeat" and passes:
-        # A repeat opens its input once more after the last pass, unless it is fused with a shuffle.
-        if stage.count > 1 and stage.inputs[0].kind != "Shuffle":
-            unread += passes
-        passes, repeated = passes * max(stage.count, 1), True
-    for earlier in stage.inputs:
-        yield from _reseeding(earlier, passes, unread, repeated)
+def _reseeding(root: _tf.stages.Stage) -> Iterator[tuple[_tf.stages.Stage, int, bool]]:
+    """The reseeding stages, how often an epoch opens each, and whether that may vary."""
+    stack = [(root, 1, 0, False)]
+    while stack:
+        # `stage` is read through `passes` times, and opened `unread` more times without a read.
+        stage, passes, unread, repeated = stack.pop()
+        if stage.reseeds:
+            yield stage, passes + unread, repeated
+        elif traits.python_passes(stage):
+            yield stage, passes, repeated
+        for hidden in stage.hidden_shuffles:
+            yield hidden, passes, bool(passes)
+        if stage.kind in ("Cache", "Snapshot"):
+            # What lies before a cache is read once, so its first order stays.
+            passes, unread, repeated = 0, 0, False
+        elif stage.kind == "Shuffle":
+            unread = 0
+        elif stage.kind == "Repeat" and passes:
+            # A repeat opens its input once more at the end, unless it is fused with a shuffle.
+            if stage.count > 1 and stage.inputs[0].kind != "Shuffle":
+                unread += passes
+            passes, repeated = passes * max(stage.count, 1), True
+        stack += [(earlier, passes, unread, repeated) for earlier in reversed(stage.inputs)]

@@ -6,51 +6,67 @@ from typing import Any
 import tensorflow as tf
 
 from ... import _tf
+from ..._tf.stages import Stage
 from ...core.types import INFINITE
 
-# Strings longer than this are data, not the names of files.
-_LONGEST_NAME = 4096
+RANDOM = ("Shuffle", "GlobalShuffle", "Random")
+PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
 
-def random_stages(root: _tf.stages.Stage) -> list[_tf.stages.Stage]:
-    return [stage for stage in root.walk() if stage.kind in ("Shuffle", "GlobalShuffle", "Random")]
+def random_stages(root: Stage) -> list[Stage]:
+    return [stage for stage in root.walk() if stage.kind in RANDOM]
 
 
-def unseeded(root: _tf.stages.Stage) -> list[_tf.stages.Stage]:
+def unseeded(root: Stage) -> list[Stage]:
     return [stage for stage in random_stages(root) if stage.seeds == (0, 0)]
 
 
-def uses(root: _tf.stages.Stage, *ops: str) -> bool:
+def uses(root: Stage, *ops: str) -> bool:
     """Whether one of the pipeline's functions runs one of `ops`."""
-    return any(node.op in ops for stage in root.walk() for node in stage.nodes)
+    return any(node.op in ops for stage in root.walk() for node in (*stage.nodes, *stage.hidden))
 
 
-def can_be_saved(root: _tf.stages.Stage) -> bool:
+def _may_set(root: Stage, kinds: tuple[str, ...], flag: str) -> bool:
+    return any(part.kind in kinds and part.constant(flag) != 0 for part in root.everything())
+
+
+def drops_remainder(root: Stage) -> bool:
+    """Whether it drops a short batch of rows that may come from several files."""
+    return any(
+        part.kind in ("Batch", "ParallelBatch", "PaddedBatch", "MapAndBatch")
+        and part.constant("drop_remainder") != 0
+        for stage in root.walk()
+        for part in (stage.nodes if stage.kind == "GroupByWindow" else [stage])
+    )
+
+
+def can_be_saved(root: Stage) -> bool:
     # TensorFlow restores the reader of a CSV file with a header one buffer too far on.
-    skips = any(stage.skips_csv_header for stage in root.walk())
-    return not skips and not uses(root, "GeneratorDataset")
+    return not _may_set(root, ("Csv", "CSV"), "header") and not uses(root, "GeneratorDataset")
 
 
-def may_run_python(root: _tf.stages.Stage) -> bool:
-    hidden = any(stage.variants for stage in root.walk())
-    return hidden or uses(root, "PyFunc", "PyFuncStateless", "EagerPyFunc")
+def may_run_python(root: Stage) -> bool:
+    return any(stage.variants for stage in root.walk()) or uses(root, *PYTHON_OPS)
 
 
-def python_passes(stage: _tf.stages.Stage) -> Any:
+def python_passes(stage: Stage) -> Any:
     """If this stage begins the passes of a shuffled `to_tf_dataset`, what counts them."""
     found = (getattr(graph, "dtensor_input_passes", None) for graph in stage.graphs)
     return next((passes for passes in found if passes and passes.reorders), None)
 
 
-def chooses_among_finite(root: _tf.stages.Stage) -> bool:
+def chooses_among_finite(root: Stage) -> bool:
     return any(
-        stage.kind == "DirectedInterleave"
-        and all(int(choice.dataset.cardinality()) != INFINITE for choice in stage.inputs[1:])
-        for stage in root.walk()
+        part.kind == "DirectedInterleave"
+        and not (
+            isinstance(part, Stage)
+            and any(int(each.dataset.cardinality()) == INFINITE for each in part.inputs[1:])
+        )
+        for part in root.everything()
     )
 
 
-def cache_files(root: _tf.stages.Stage) -> list[bytes]:
+def cache_files(root: Stage) -> list[bytes]:
     return [stage.path for stage in root.walk() if stage.kind == "Cache" and stage.path]
 
 
@@ -58,15 +74,18 @@ def complete(cache_paths: list[bytes]) -> list[bool]:
     return [tf.io.gfile.exists(path + b".index") for path in cache_paths]
 
 
-def names_digest(root: _tf.stages.Stage) -> str | None:
-    """Tells apart pipelines that start from other lists of files, whose lengths are not known."""
-    names: list[bytes] = []
-    for stage in root.walk():
-        for tensor in stage.tensors if stage.kind == "TensorSlice" else ():
-            listed = tensor.dtype == tf.string and tensor.ndim == 1 and len(tensor)
-            if listed and len(tensor[0].numpy()) <= _LONGEST_NAME:
-                names += tensor.numpy().tolist()
-    return f"{len(names)} with checksum {digest(sorted(names))}" if names else None
+def snapshot_folders(root: Stage) -> list[bytes | None]:
+    """None is for a folder whose name is computed."""
+    return [
+        part.path if isinstance(part, Stage) else part.constant("path")
+        for part in root.everything()
+        if part.kind == "Snapshot"
+    ]
+
+
+def written(folders: list[bytes | None]) -> bool:
+    """Whether no pass is still writing any of these snapshots, or has yet to."""
+    return all(folder and _tf.data.snapshots_finished(folder.decode()) for folder in folders)
 
 
 def digest(names: list[bytes]) -> str:
