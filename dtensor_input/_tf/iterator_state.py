@@ -115,6 +115,8 @@ def cache_uses(state: bytes) -> set[str]:
 def _records(state: bytes) -> list[Any]:
     """An iterator's state is a vector of variants: their sizes as varints, then their protos."""
     proto = tensor_pb2.TensorProto.FromString(state)
+    if proto.variant_val:  # As `_state` writes it.
+        return list(proto.variant_val)
     content, at, sizes = proto.tensor_content, 0, []
     for _ in range(proto.tensor_shape.dim[0].size):
         size = shift = 0

@@ -130,4 +130,4 @@ def register_functions(graph: Any, suffix: str) -> None:
     for function in library.values():
         function.signature.name += suffix
         if not context.context().has_function(function.signature.name):
-            context.add_function_def(function)
+            context.context().add_function_def(function)

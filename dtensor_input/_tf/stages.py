@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.data.ops import dataset_ops
+from tensorflow.python.data.ops import dataset_ops, structured_function
 
 from . import nodes
 from .data import tiny_shuffle, to_graph
@@ -70,14 +70,21 @@ class Stage:
         return self.dataset._tensors if self.kind in ("Tensor", "TensorSlice") else []
 
     @property
+    def _functions(self) -> list[Any]:
+        # Some stages, such as `load`, do not list theirs.
+        wrapper = structured_function.StructuredFunctionWrapper
+        held = [each for each in vars(self.dataset).values() if isinstance(each, wrapper)]
+        return [each.function for each in self.dataset._functions() or held]
+
+    @property
     def graphs(self) -> list[tf.Graph]:
-        return [wrapper.function.graph for wrapper in self.dataset._functions()]
+        return [function.graph for function in self._functions]
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
         """The ops of the stage's functions."""
         found: list[Node] = []
-        for function in (wrapper.function for wrapper in self.dataset._functions()):
+        for function in self._functions:
             library = nodes.functions(function.graph.as_graph_def())
             found += nodes.in_function(function.function_def, library, None)
         return found
@@ -85,7 +92,7 @@ class Stage:
     @property
     def variants(self) -> list[tf.Tensor]:
         """Datasets, as a rule, that are this stage's elements or that its functions capture."""
-        held = [t for each in self.dataset._functions() for t in each.function.captured_inputs]
+        held = [t for function in self._functions for t in function.captured_inputs]
         held += self.tensors
         return [v for t in held if t.dtype == tf.variant for v in tf.unstack(tf.reshape(t, [-1]))]
 

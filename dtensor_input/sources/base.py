@@ -49,6 +49,7 @@ class OrderFacts:
     random: bool  # randomness that the clients do not share can move rows
     opaque: bool  # something that cannot be looked into may, such as Python code
     generated: bool  # a Python generator is one of its sources
+    exact: bool  # nothing random sets a value
 
 
 class Reader(abc.ABC):

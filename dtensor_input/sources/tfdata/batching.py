@@ -10,7 +10,7 @@ import tensorflow as tf
 from ... import _tf
 from ...batches import padding
 from ...batches.row_list import RowList
-from ...core import tree
+from ...core import buffers, tree
 from ...core.errors import ShapeError, check_int
 from ...core.types import Array, LeafSpec
 from ...mesh.options import Options
@@ -126,7 +126,8 @@ class Batching:
 
 def _moved_right(batch: Array, shapes: list[list[int]], fill: Any) -> Array:
     """`batch` with the padding of each dimension before the values."""
-    moved = padding.pad_leaf(None, batch.shape, batch.dtype, fill)
+    moved = buffers.empty(batch.shape, batch.dtype)
+    moved[...] = np.array(fill, batch.dtype)
     for target, source, shape in zip(moved, batch, shapes, strict=True):
         ends = tuple(slice(full - n, full) for n, full in zip(shape, source.shape, strict=True))
         target[ends] = source[tuple(map(slice, shape))]

@@ -19,7 +19,7 @@ from ...core.errors import InputError
 from ...core.types import Array, Json
 from ...state import values
 from ...state.format import Saved
-from ..base import Chunk, Reader
+from ..base import Chunk, OrderFacts, Reader
 from . import fit, rewrite, traits
 from .batching import Batching
 from .division import Division
@@ -54,9 +54,10 @@ class DirectRoute:
         settings: dict[str, Json],
         timeout: float,
         starts: Starts,
+        order: Callable[[], OrderFacts],
     ) -> None:
         """`build(dataset, **settings)` batches a pipeline. A snapshot fits only its own."""
-        self._build = build
+        self._build, self._order = build, order
         self.settings = settings
         self.root = root
         self.timeout = timeout
@@ -68,9 +69,17 @@ class DirectRoute:
         self.local_names = fit.local_names(root)
         self.readers: weakref.WeakSet[_DirectReader] = weakref.WeakSet()
         self._division = division
+        self._draws = any(node.draws for stage in root.walk() for node in stage.nodes)
         self._copies = [_Copy(build, division.dataset, Seeds(root, division.stand_ins))]
         self._copies[0].build(**settings)
         self._starts, self._passes = starts, self._copies[0].seeds.passes
+
+    @property
+    def augmented(self) -> str | None:
+        """The pipeline's digest, if it has random values and yet its order is certain."""
+        with _tf.eager.on_host():
+            order = self._order() if self._draws else None
+        return order.digest if order and not (order.random or order.opaque) else None
 
     def start(self, epoch: int) -> list[int]:
         """How often each shuffle has been opened when `epoch` begins."""
@@ -210,7 +219,7 @@ class _DirectReader(ReplayedReader):
                 "again, and will be refused because a shuffle has no seed. Give it one.",
                 stacklevel=2,
             )
-        return state
+        return {**state, "augmented": self._route.augmented}
 
     def _snapshot(self) -> dict[str, Json] | None:
         if not (batches := self._batches) or self._spoiled or self._error:
@@ -262,7 +271,8 @@ class _DirectReader(ReplayedReader):
                 return
         self._batches = None
         self._use(self._route.settings)
-        self.replay(saved, self._pull)
+        digest = saved.state.get("augmented")
+        self.replay(saved, self._pull, augmented=bool(digest) and digest == self._route.augmented)
 
     def _usable(self, snapshot: dict[str, Any]) -> bytes | None:
         """The saved iterator, with this process's names in it, if it can be restored."""

@@ -54,6 +54,9 @@ def settings(parts: Iterable[Stage | Node]) -> list[Setting]:
             value = part.constant(name)
             if default := name == "cycle_length" and value == tf.data.AUTOTUNE:
                 value = default_cycle(part.constant("num_parallel_calls"))
+            elif name == "cycle_length" and isinstance(part, Node) and not part.function:
+                # A dataset that is an element no longer tells whether it was given one.
+                default = value == default_cycle(part.constant("num_parallel_calls"))
             found.append(Setting(kind, name, value, default, part))
     return found
 
@@ -106,7 +109,7 @@ def _unknown(sizes: dict[tuple[str, str], set[int]], recorded: list[Json]) -> li
     found = []
     for (stage, name), shown in sizes.items():
         known = {value for _, other, value in recorded if other == name}
-        if not known & {None, tf.data.UNKNOWN_CARDINALITY}:
+        if known and not known & {None, tf.data.UNKNOWN_CARDINALITY}:
             found += [(stage, name, size) for size in sorted(shown - known)]
     return found
 

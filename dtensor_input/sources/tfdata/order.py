@@ -22,13 +22,13 @@ _BLIND = {
 }
 
 
-def order_facts(dataset: tf.data.Dataset, root: Stage, batched: bool) -> tuple[OrderFacts, bool]:
-    """The facts of `dataset`, a seeded copy of `root`; and whether nothing random sets a value."""
+def order_facts(dataset: tf.data.Dataset, root: Stage, batched: bool) -> OrderFacts:
+    """The facts of `dataset`, a seeded copy of `root`. `batched` is of its elements."""
     generated = traits.uses(root, "GeneratorDataset")
     try:
         nodes = list(_tf.nodes.in_graph(rewrite.graph_of(dataset, copies_matter=False)))
     except rewrite.CannotRewrite:
-        return OrderFacts("", [], random=False, opaque=True, generated=generated), False
+        return OrderFacts("", [], random=False, opaque=True, generated=generated, exact=False)
     random = dataset.options().deterministic is False or any(_moves(n, batched) for n in nodes)
     # A file keeps the order of whichever run wrote it, and clients may have different ones.
     stored = any(
@@ -49,7 +49,7 @@ def order_facts(dataset: tf.data.Dataset, root: Stage, batched: bool) -> tuple[O
     varies = opaque or any(
         node.draws or node.op.startswith(("Stateless", "ReadVariable")) for node in nodes
     )
-    return OrderFacts(f"{digest:08x}", cycles, random, opaque, generated), not varies
+    return OrderFacts(f"{digest:08x}", cycles, random, opaque, generated, exact=not varies)
 
 
 def _is_cycle(node: Node) -> bool:

@@ -72,7 +72,10 @@ class ReplayedReader(Reader):
     def adopt(self, state: dict[str, Json]) -> None:
         self._taken, self._last = state["batches"], state["fingerprint"]
 
-    def replay(self, saved: Saved, fetch: Callable[[], list[Array] | None]) -> None:
+    def replay(
+        self, saved: Saved, fetch: Callable[[], list[Array] | None], augmented: bool = False
+    ) -> None:
+        """Reads up to the position. If `augmented`, one leaf that is the same again will do."""
         wanted, leaves = saved.state["batches"], None
         for done in range(wanted):
             if (leaves := fetch()) is None:
@@ -80,11 +83,13 @@ class ReplayedReader(Reader):
                     f"The state was saved after {wanted} batches, but the dataset now ends after "
                     f"{done}. Load it into the dataset it came from."
                 )
-        if leaves and (found := fingerprint(leaves)) != saved.state["fingerprint"]:
+        found, expected = fingerprint(leaves or ()), saved.state["fingerprint"]
+        same = [found[at : at + 8] == expected[at : at + 8] for at in range(0, len(found), 8)]
+        if leaves and not (any if augmented else all)(same):
             raise ValueError(
                 f"TensorFlow cannot save or restore this pipeline, so it was read again up to step "
                 f"{saved.step}; but that batch's fingerprint is now {found}, and was "
-                f"{saved.state['fingerprint']}. It must give the same rows and values on every "
+                f"{expected}. It must give the same rows and values on every "
                 "run: seed its randomness, and keep its data unchanged."
             )
         self.adopt(saved.state)

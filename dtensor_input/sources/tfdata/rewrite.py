@@ -77,6 +77,10 @@ def pinned(
         node, proto = found[at].part, tf.make_tensor_proto(value, tf.int64)
         assert isinstance(node, _tf.nodes.Node)
         _replace_input(graph, node.proto, node.position(found[at].name), proto, node.function)
+        # TensorFlow refuses more threads than the cycle is long.
+        if found[at].name == "cycle_length" and (node.constant("num_parallel_calls") or 0) > value:
+            calls = node.position("num_parallel_calls")
+            _replace_input(graph, node.proto, calls, proto, node.function)
     _tf.nodes.register_functions(graph, f"_pinned_{traits.digest([repr(pins).encode()])}")
     return _rebuild(graph, dataset)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -37,7 +38,6 @@ class _Build(NamedTuple):
     route: Route
     facts: dict[str, Json]  # for states; they differ between row groups, unlike the identity
     order: OrderFacts | None
-    exact: bool
 
 
 class TfDataSource(Source):
@@ -100,19 +100,22 @@ class TfDataSource(Source):
         if traits.snapshot_folders(root) and not (division.stand_ins or self._dynamic):
             # While one is written, a load reads again, and so must be able to repeat the order.
             division = seeded(division, root, seed)
-        order, exact = None, False
-        if division.policy == "DATA":
-            already_batched = self._placement.options.already_batched
-            order, exact = order_facts(division.common or division.dataset, root, already_batched)
+        common, already_batched = division.common, self._placement.options.already_batched
+        order = functools.cache(
+            lambda: order_facts(
+                division.dataset if common is None else common, root, already_batched
+            )
+        )
         facts = {
             **self._facts,
             "seed": seed if division.stand_ins else None,
             "stages": fit.record(self._settings, pins),
         }
-        self._builds[seed, pins] = _Build(division, self._route(division), facts, order, exact)
+        shared = order() if division.policy == "DATA" else None
+        self._builds[seed, pins] = _Build(division, self._route(division, order), facts, shared)
         return self._builds[seed, pins]
 
-    def _route(self, division: Division) -> Route:
+    def _route(self, division: Division, order: Callable[[], OrderFacts]) -> Route:
         assignment, options, service = self._assignment, self._placement.options, self._service
         size = assignment.global_batch_size if division.policy == "DATA" else len(assignment.rows)
         arguments = (self.element, options, self._given, size)
@@ -120,7 +123,9 @@ class TfDataSource(Source):
         if service is None:
             gather = self._placement.cuts_rows and Gathering.pays(self.element, options, size)
             settings = {"prefetch": options.prefetch, "gather": gather}
-            return DirectRoute(division, self._root, build, settings, options.timeout, self._starts)
+            return DirectRoute(
+                division, self._root, build, settings, options.timeout, self._starts, order
+            )
         if self._dynamic:
             batching = Batching(*arguments)
             return DynamicRoute(
@@ -197,13 +202,13 @@ class TfDataSource(Source):
         if not obstacle:
             return self._open(build, epoch, saved)
         try:
-            state = {**saved.state, "snapshot": None}
+            state = {**saved.state, "snapshot": None, "augmented": None}
             return self._open(build, epoch, dataclasses.replace(saved, state=state))
         except ValueError as error:
             raise ValueError(f"{obstacle}. {error}") from None
 
     def _open(self, build: _Build, epoch: int, saved: Saved | None) -> Reader:
-        to_chunk = functools.partial(self._chunk, build.exact)
+        to_chunk = functools.partial(self._chunk, bool(build.order and build.order.exact))
         return build.route.open(epoch, saved, to_chunk, build.facts)
 
     def state_at_start(self, epoch: int) -> Json:
