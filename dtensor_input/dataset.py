@@ -1,5 +1,6 @@
 """The dataset that a training program makes."""
 
+import sys
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +21,7 @@ from .pipeline.run import warn_too_short
 from .sharding import drawing
 
 
-class DTensorDataset(Checkpointed):
+class DTensorDataset(Checkpointed, tf.distribute.DistributedDataset):
     """Puts the right slice of every batch on every device of a DTensor mesh.
 
     Each `iter` begins the next epoch. All clients must make datasets and call `iter` alike.
@@ -80,6 +81,8 @@ class DTensorDataset(Checkpointed):
             timeout,
             check_data,
         )
+        if "tf_keras" in sys.modules:
+            _tf.dtensor.keep_variable_order()
         service = tf_data_service_config
         if service is not None:
             service = as_service_config(service)
@@ -110,6 +113,11 @@ class DTensorDataset(Checkpointed):
     def __iter__(self) -> DTensorIterator:
         _refuse_in_graph("Call iter(dataset) outside tf.function")
         return DTensorIterator(self._epochs, self._spec, self._epochs.begin())
+
+    # The base class is how tf_keras knows a dataset that is distributed already. AutoGraph calls
+    # this for a loop over one.
+    def reduce(self, *_: Any) -> Any:
+        return iter(self)
 
     def cardinality(self) -> tf.Tensor:
         """Steps in an epoch, `tf.data.INFINITE_CARDINALITY` or `tf.data.UNKNOWN_CARDINALITY`."""

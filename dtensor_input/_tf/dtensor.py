@@ -1,5 +1,6 @@
 """DTensor's device and its pending work."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,15 @@ def packer(layout: Any) -> Callable[[list[tf.Tensor]], tf.Tensor]:
 
 def set_element_layouts(resource: tf.Tensor, layouts: list[Any]) -> None:
     dtensor_api._dtensor_device().set_iterator_element_layouts(resource, layouts)
+
+
+def keep_variable_order() -> None:
+    """Has functions that are compiled from now on leave their all-reduces apart.
+
+    To combine them, DTensor moves a variable's update behind a later read of it. Adam and momentum
+    then step by the last step's moments, and a step's metrics lag.
+    """
+    os.environ.setdefault("DTENSOR_ALLREDUCE_COMBINE_OPTIMIZATION_GROUP_SIZE", "1")
 
 
 def wait_for_devices() -> None:

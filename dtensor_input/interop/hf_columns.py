@@ -1,6 +1,7 @@
 """Shapes a batch as Hugging Face's `to_tf_dataset` does: its columns, labels and dtypes."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,53 +12,79 @@ from ..core import tree
 from ..core.types import Leaf
 from ..sources.indexed.fetch import Fetcher, Request
 from ..tables.base import Table, check_columns
+from ..tables.columns import ColumnTable
 
 # A collator gets these whatever `columns` says, and may rename the first two to the last.
 LABEL_NAMES = ("label", "label_ids", "labels")
 
 
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """The arguments `columns` and `label_cols`."""
+
+    features: list[str]
+    labels: list[str]
+
+    def to_read(self, collated: bool) -> list[str] | None:
+        if not self.features:
+            return None
+        asked = [*self.features, *self.labels]
+        extra = LABEL_NAMES if collated else ["labels"] * bool({*asked} & {*LABEL_NAMES})
+        return list(dict.fromkeys([*asked, *extra]))
+
+    def select(self, batch: Any, known: Sequence[str] = ()) -> Any:
+        """`known` are the columns before collation."""
+        if not self.features:
+            return batch
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                f"columns={self.features} needs batches that are dicts, got a "
+                f"{type(batch).__name__}. Have collate_fn return a dict, or leave columns out."
+            )
+        names = [*_renamed(self.features, batch), *_renamed(self.labels, batch)]
+        if not batch.keys() >= set(names):
+            check_columns(names, list(dict.fromkeys([*known, *batch])), "The dataset")
+            check_columns(names, list(batch), "The result of collate_fn")
+        return {key: batch[key] for key in names}
+
+    def split(self, batch: Any) -> Any:
+        """A batch as features, or as features and labels."""
+        if not self.features:
+            return batch
+        parts = []
+        for names in filter(None, (self.features, self.labels)):
+            chosen = {name: batch[name] for name in _renamed(names, batch)}
+            parts.append(chosen if len(chosen) > 1 else chosen.popitem()[1])
+        return tuple(parts) if self.labels else parts[0]
+
+
 class SelectingFetcher(Fetcher):
     def __init__(
-        self,
-        rows: Table,
-        collator: Collator,
-        features: list[str],
-        labels: list[str],
-        keep_dtypes: bool,
+        self, rows: Table, collator: Collator, columns: Columns, keep_dtypes: bool
     ) -> None:
-        super().__init__(rows, rows.size, None, collator)
-        self._features, self._labels, self._keep_dtypes = features, labels, keep_dtypes
+        super().__init__(_with_nans(rows), rows.size, None, collator)
+        self._columns, self._known, self._keep_dtypes = columns, rows.all_columns, keep_dtypes
 
     def __call__(self, request: Request) -> Any:
-        batch = super().__call__(request)
-        if self._features:
-            if not isinstance(batch, Mapping):
-                raise TypeError(
-                    f"columns={self._features} needs batches that are dicts, got a "
-                    f"{type(batch).__name__}. Have collate_fn return a dict, or leave columns out."
-                )
-            batch = {key: batch[key] for key in self._names(batch)}
+        batch = self._columns.select(super().__call__(request), self._known)
         if self._keep_dtypes:
             return batch
         return tree.unflatten(batch, map(_widen, tree.flatten(batch)))
 
-    def split(self, batch: Any) -> Any:
-        """A batch of the selected columns as features, or as features and labels."""
-        if not self._features:
-            return batch
-        parts = []
-        for names in filter(None, (self._features, self._labels)):
-            chosen = {name: batch[name] for name in _renamed(names, batch)}
-            parts.append(chosen if len(chosen) > 1 else chosen.popitem()[1])
-        return tuple(parts) if self._labels else parts[0]
 
-    def _names(self, batch: Mapping[str, Any]) -> list[str]:
-        names = [*_renamed(self._features, batch), *_renamed(self._labels, batch)]
-        if not batch.keys() >= set(names):
-            known = list(dict.fromkeys([*self.rows.all_columns, *batch]))
-            check_columns(names, known, "The dataset")
-            check_columns(names, list(batch), "The result of collate_fn")
-        return names
+def _with_nans(rows: Table) -> Table:
+    """Hugging Face gives NaN for Arrow's null floats."""
+    parts = rows.parts()
+    columns = tree.flatten(parts)
+    changed = [column.with_nans() if hasattr(column, "with_nans") else column for column in columns]
+    if changed == columns:
+        return rows
+    return changed[0] if parts is rows else ColumnTable(tree.unflatten(parts, changed))
+
+
+def default_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    kinds = {"b": "i8", "i": "i8", "u": "i8", "c": "c8", STRING.kind: "O"}
+    return np.dtype(kinds.get(dtype.kind, "f4"))
 
 
 def _renamed(names: list[str], batch: Mapping[str, Any]) -> list[str]:
@@ -72,7 +99,7 @@ def _widen(leaf: Leaf | Untyped) -> Leaf | Untyped:
     values = values_of(inner)
     if values.dtype == STRING:
         return leaf
-    dtype = np.dtype({"b": "i8", "i": "i8", "u": "i8", "c": "c8"}.get(values.dtype.kind, "f4"))
+    dtype = default_dtype(values.dtype)
     if values.dtype != dtype and holds(dtype, values):
         inner = with_values(inner, owned(values, dtype))
     return Untyped(inner)

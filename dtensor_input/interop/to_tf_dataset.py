@@ -1,5 +1,7 @@
 """Hugging Face's `Dataset.to_tf_dataset`, on the machinery of IndexedDataset."""
 
+import functools
+import itertools
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,18 +10,22 @@ import numpy as np
 import tensorflow as tf
 
 from ..batches.collate import Collator
-from ..batches.leaves import Untyped, namer
+from ..batches.leaves import Untyped, holds, namer, owned
 from ..batches.signature import Signature, Wording, first_row_spec
 from ..core import tree
 from ..core.errors import check_int
-from ..core.types import LeafSpec
+from ..core.types import INFINITE, Array, LeafSpec
 from ..order.arguments import Ordering
 from ..sharding.assignment import Assignment
+from ..sources.indexed.dataset import IndexedDataset
 from ..sources.indexed.fetch import Request
+from ..sources.indexed.mixed import MixedDataset
 from ..sources.indexed.single import IndexedSource
+from ..sources.indexed.source import TableSource
+from ..tables.base import sample_indices
 from ..tables.opening import column_list, open_table
-from .hf_columns import LABEL_NAMES, SelectingFetcher
-from .tf_passes import as_tf_dataset
+from .hf_columns import Columns, SelectingFetcher, default_dtype
+from .tf_passes import Passes, as_tf_dataset
 
 _PROBED = Wording(
     "a row of the test batches",
@@ -46,10 +52,11 @@ def to_tf_dataset(
     sampler: Any = None,
     keep_dtypes: bool = False,
 ) -> tf.data.Dataset:
-    """A plain `tf.data.Dataset` of known length. Each pass over it is the next epoch.
+    """A plain `tf.data.Dataset` whose every pass is the next epoch, or that of its `set_epoch`.
 
     Args:
-        dataset: A Hugging Face `Dataset`, or any other data that IndexedDataset takes.
+        dataset: A Hugging Face `Dataset`, or any other data that IndexedDataset takes. Or an
+            IndexedDataset or MixedDataset, which brings its own order, collation and workers.
         batch_size: None gives single rows; `collate_fn` then gets lists of one.
         columns: The features: a dict of these columns, or the tensor itself if there is one.
             They may be columns that `collate_fn` makes.
@@ -67,16 +74,7 @@ def to_tf_dataset(
     labels = column_list("label_cols", label_cols) or []
     if labels and not features:
         raise ValueError("Cannot specify label_cols without specifying columns.")
-    collator = Collator(collate_fn, collate_fn_args)
-    wanted = list(dict.fromkeys([*features, *labels, *LABEL_NAMES])) if features else None
-    if wanted and collate_fn is None:
-        # Nothing would look at the other label columns.
-        asked = {*features, *labels}
-        wanted = [c for c in wanted if c in asked or (c == "labels" and asked & {*LABEL_NAMES})]
-    rows = open_table(dataset, wanted, optional=True)
-    ordering = Ordering(rows.size, shuffle, seed, sampler, repeat=False)
-    fetcher = SelectingFetcher(rows, collator, features, labels, keep_dtypes)
-
+    chosen = Columns(features, labels)
     assignment = Assignment(
         global_batch_size=size,
         rows=np.arange(size),
@@ -91,30 +89,61 @@ def to_tf_dataset(
     )
     # Where the batch size is not promised, a collator may add or drop rows.
     counted = batch_size is None or drop_remainder
-    source = IndexedSource(
-        fetcher,
-        ordering,
-        assignment,
-        num_workers,
-        lambda: _probe(fetcher, num_test_batches, counted),
+    source: TableSource
+    if isinstance(dataset, IndexedDataset | MixedDataset):
+        given = {"seed": seed, "sampler": sampler, "collate_fn": collate_fn}
+        given |= {"shuffle": shuffle or None, "num_workers": num_workers or None}
+        given |= {"collate_fn_args": collate_fn_args}
+        if names := [name for name, value in given.items() if value is not None]:
+            raise ValueError(
+                f"The {type(dataset).__name__} brings its own order, collation and workers. Give "
+                f"{' and '.join(names)} to it, and not to to_tf_dataset."
+            )
+        source = dataset._bind(assignment)
+    else:
+        collator = Collator(collate_fn, collate_fn_args)
+        rows = open_table(dataset, chosen.to_read(collate_fn is not None), optional=True)
+        ordering = Ordering(rows.size, shuffle, seed, sampler, repeat=False)
+        fetcher = SelectingFetcher(rows, collator, chosen, keep_dtypes)
+        probe = functools.partial(_probe, fetcher, num_test_batches, counted)
+        source = IndexedSource(fetcher, ordering, assignment, num_workers, probe)
+
+    length = source.num_rows
+    if length == INFINITE:
+        steps, leading = INFINITE, size
+    else:
+        steps = length // size if drop_remainder else -(-length // size)
+        leading = min(size, length) if counted else None
+    # Each chosen leaf's place among the source's.
+    places = chosen.select(tree.unflatten(source.element, itertools.count()))
+    leaves, leaf_names = tree.flatten(source.element), tree.names(source.element)
+    dtypes = {
+        place: leaves[place].dtype if keep_dtypes else default_dtype(leaves[place].dtype)
+        for place in tree.flatten(places)
+    }
+
+    def finish(arrays: list[Array]) -> list[Array]:
+        kept = [_converted(arrays[at], dtype, leaf_names[at]) for at, dtype in dtypes.items()]
+        return [array[0, ...] for array in kept] if batch_size is None else kept
+
+    outer = [] if batch_size is None else [leading]
+    specs = [tf.TensorSpec([*outer, *leaves[at].shape], dtype) for at, dtype in dtypes.items()]
+    passes = Passes(source, size, steps, finish)
+    return as_tf_dataset(
+        passes, specs, lambda *tensors: chosen.split(tree.unflatten(places, tensors)), prefetch
     )
-    leading = [] if batch_size is None else [min(size, ordering.length) if counted else None]
-    specs = [
-        tf.TensorSpec([*leading, *spec.shape], tf.as_dtype(spec.dtype))
-        for spec in tree.flatten(source.element)
-    ]
-    element = source.element
-    arrange = tf.autograph.experimental.do_not_convert(
-        lambda *leaves: fetcher.split(tree.unflatten(element, leaves))
-    )
-    steps = ordering.length // size if drop_remainder else -(-ordering.length // size)
-    result = as_tf_dataset(source, specs, None if batch_size is None else size, steps).map(arrange)
-    return result.prefetch(tf.data.AUTOTUNE) if prefetch else result
+
+
+def _converted(array: Array, dtype: np.dtype[Any], name: str) -> Array:
+    if array.dtype == dtype:
+        return array
+    if not holds(dtype, array):
+        raise ValueError(f"{name} holds {array.max()}, which int64 cannot. Pass keep_dtypes=True.")
+    return owned(array, dtype)
 
 
 def _probe(fetcher: SelectingFetcher, count: int, counted: bool) -> Signature:
-    size = fetcher.rows.size
-    spaced = (step * (size - 1) // max(min(count, size) - 1, 1) for step in range(min(count, size)))
+    spaced = sample_indices(fetcher.rows.size, count).tolist()
     probes = [np.array([row]) for row in dict.fromkeys([*spaced, *fetcher.rows.extremes()])]
     batches = [fetcher(Request(row, row, (0,), 0)) for row in probes]
     columns = zip(*map(tree.flatten, batches), strict=False)

@@ -1,7 +1,7 @@
 import gc
+import itertools
 import os
-import subprocess
-import sys
+import re
 import time
 import warnings
 
@@ -10,11 +10,12 @@ import psutil
 import pytest
 import tensorflow as tf
 
-from dtensor_input import RandomSampler, to_tf_dataset
+from dtensor_input import IndexedDataset, MixedDataset, RandomSampler, to_numpy, to_tf_dataset
 from dtensor_input.testing import assert_resumable
 from tests.mesh.test_slices import by_batch
 from tests.order.sampler_kinds import Drawing
 from tests.sources.tfdata.test_epochs import epoch_of
+from tests.support.forked import Process
 
 datasets = pytest.importorskip("datasets")
 
@@ -248,23 +249,27 @@ def test_workers_give_the_same_and_end_with_the_dataset(table):
     assert not any(map(psutil.pid_exists, pids))
 
 
-def test_keras_fits_and_the_program_ends_with_an_iterator_open():
+def test_keras_fits_and_the_program_ends_while_an_iterator_reads_ahead(tmp_path):
     code = """
-import keras, numpy as np, dtensor_input
+import time, keras, numpy as np, dtensor_input
 x = np.random.default_rng(0).random((70, 2))
 data = dtensor_input.to_tf_dataset(
     {"x": x, "y": x @ [[2.0], [-1.0]]}, 8, "x", shuffle=True, label_cols="y", num_workers=1)
 model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1, use_bias=False)])
 model.compile(keras.optimizers.SGD(0.5), "mse")
 model.fit(data, epochs=12, verbose=0)
-left_open = iter(data)
-next(left_open)
-print(*model.get_weights()[0].ravel())
+slow = dtensor_input.to_tf_dataset(x, collate_fn=lambda r: time.sleep(0.2) or np.array(r),
+                                   num_test_batches=1)
+left_open = [iter(data), iter(slow.prefetch(4))]
+list(map(next, left_open))
+print("weights", *model.get_weights()[0].ravel())
 """
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120)
-    assert result.returncode == 0, result.stderr.decode()
-    assert list(map(float, result.stdout.split())) == pytest.approx([2, -1], abs=0.02)
-    assert b"Traceback" not in result.stderr and b"ran out of data" not in result.stderr
+    with Process(["-c", code], tmp_path / "log") as process:
+        status = process.wait(120)
+    log = (tmp_path / "log").read_text()
+    assert status == 0 and "Traceback" not in log and "ran out of data" not in log, log
+    weights = re.search("^weights (.*)", log, re.M)[1].split()
+    assert list(map(float, weights)) == pytest.approx([2, -1], abs=0.02)
 
 
 @pytest.mark.parametrize("repeats", [None, 2, -1])
@@ -281,3 +286,80 @@ def test_on_a_mesh_a_shuffled_one_keeps_its_orders_and_resumes(mesh, repeats):
         plain, dataset = rows(), make()
         dataset.set_epoch(2)
         assert epoch_of(dataset) == [list(plain.as_numpy_iterator()) for _ in range(3)][2]
+
+
+@pytest.mark.parametrize("collate", [None, lambda rows: {"x": [row["x"] for row in rows]}])
+@pytest.mark.parametrize(
+    "rows", [[0.5, None, 2.0], [[0.5, None], [1.0, 2.0], [None, 3.0]]], ids=str
+)
+def test_null_floats_are_nan(rows, collate):
+    dataset = datasets.Dataset.from_dict({"x": rows})
+    (found,) = to_tf_dataset(dataset, 3, "x", collate_fn=collate)
+    np.testing.assert_array_equal(found, np.array(rows, np.float32), strict=True)
+
+
+def test_a_true_counts_as_one_whatever_its_byte():
+    (masks,) = to_tf_dataset(np.full((4, 8), 255, np.uint8).view(bool), 4, keep_dtypes=True)
+    assert tf.reduce_sum(tf.cast(masks, tf.int32)) == 32
+
+
+def test_set_epoch_and_iterators_that_are_never_read():
+    sampler = RandomSampler(range(20), seed=4)
+    epochs = [list(sampler) for _ in range(4)]
+    dataset = to_tf_dataset(np.arange(20), 20, shuffle=True, seed=4)
+    dataset.set_epoch(2)
+    unread = [iter(dataset) for _ in range(20)]
+    assert as_lists(dataset) + as_lists(dataset) == epochs[2:]
+    del unread
+    dataset.set_epoch(0)
+    assert as_lists(dataset) == epochs[:1]
+    with pytest.raises(ValueError, match="epoch"):
+        dataset.set_epoch(-1)
+
+
+def noisy(example, rng):
+    return {**example, "x": example["x"] + np.int16(rng.integers(1000))}
+
+
+def indexed(**options):
+    data = {"x": np.arange(12, dtype=np.int16), "y": np.arange(12) / 2}
+    return IndexedDataset(data, shuffle=True, seed=1, transform=noisy, **options)
+
+
+def mixed(**options):
+    other = IndexedDataset({"x": np.int16([-1, -2]), "y": np.zeros(2)})
+    return MixedDataset({"a": indexed(), "b": other}, {"a": 3, "b": 1}, seed=0, **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "length"),
+    [
+        (indexed, 3),
+        (lambda: indexed(repeat=True), tf.data.INFINITE_CARDINALITY),
+        (lambda: indexed(tf_transform=lambda row, _: {**row, "y": -row["y"]}), 3),
+        (lambda: mixed(length=8, source_key="source"), 2),
+        (mixed, tf.data.INFINITE_CARDINALITY),
+    ],
+    ids=["indexed", "endless", "tf_transform", "mix", "endless mix"],
+)
+def test_indexed_and_mixed_data_give_the_batches_that_a_mesh_gets(mesh, make, length):
+    dataset = to_tf_dataset(make(), 4, "x", label_cols="y")
+    assert dataset.cardinality() == length
+    assert [spec.dtype for spec in dataset.element_spec] == [tf.int64, tf.float32]
+    with by_batch(make(), mesh, 4) as on_mesh:
+        for epoch in (0, 1, 5):
+            if epoch == 5:
+                on_mesh.set_epoch(5), dataset.set_epoch(5)
+            wanted = [to_numpy((b["x"], b["y"])) for b in itertools.islice(on_mesh, 5)]
+            assert as_lists(dataset.take(5)) == as_lists(wanted)
+
+
+def test_an_indexed_dataset_keeps_its_own_arguments():
+    (batch,) = to_tf_dataset(indexed(), 12, keep_dtypes=True)
+    assert (batch["x"].dtype, batch["y"].dtype) == (tf.int16, tf.float64)
+    with pytest.raises(ValueError, match="Give seed and shuffle to it"):
+        to_tf_dataset(indexed(), 4, shuffle=True, seed=0)
+    with pytest.raises(ValueError, match=r"no column 'z'.*\['x', 'y'\]"):
+        to_tf_dataset(indexed(), 4, "z")
+    with pytest.raises(tf.errors.OpError, match=f"holds {2**63}.*keep_dtypes"):
+        as_lists(to_tf_dataset(IndexedDataset(np.uint64([1, 2**63]))))

@@ -45,7 +45,7 @@ class ArrowColumn(Table):
         self._selection, self._key, self._nan = selection, key, nan
         self._starts = np.cumsum([0, *map(len, chunks)])
         self._numeric = NumericColumn.of(chunks, shape)
-        self._advice = schema.advice(kind)
+        self._fault, self._advice = schema.fault(kind), schema.advice(kind)
         self.size = selection.size if selection else int(self._starts[-1])
 
     @classmethod
@@ -58,10 +58,13 @@ class ArrowColumn(Table):
     ) -> "ArrowColumn":
         """`name` is for messages, and `key` is the `cache_key`."""
         kind, shape = column.type, schema.shape_of(column.type)
-        schema.check_readable(kind, f"The column {name!r}")
         chunks = [chunk for chunk in getattr(column, "chunks", [column]) if len(chunk)]
         # So that a worker need not import the library that defines the type.
-        if isinstance(kind, pa.BaseExtensionType) and not schema.is_bool8(kind):
+        if (
+            isinstance(kind, pa.BaseExtensionType)
+            and not schema.is_bool8(kind)
+            and not schema.fault(kind)
+        ):
             chunks, kind = [chunk.storage for chunk in chunks], kind.storage_type
         return cls(chunks, kind, shape, name, selection, key)
 
@@ -240,17 +243,19 @@ class ArrowColumn(Table):
         return chunks, indices - self._starts[chunks]
 
     def _gather(self, indices: Array) -> Leaf | None:
+        if self._fault:
+            raise ValueError(
+                f"The column {self._name!r} has the Arrow type {self._kind}. {self._fault}"
+            )
         if not self._numeric:
             return None
         return self._numeric.gather(*self._locate(indices), self._usual_shape)
 
 
 def _lengths_by_depth(array: pa.Array) -> Iterator[Array]:
-    while schema.is_list(array.type):
-        yield array.value_lengths().fill_null(0).to_numpy()
-        array = array.flatten()
-    if pa.types.is_map(array.type):
-        yield np.diff(list_parts(array)[1])
+    while schema.is_list(array.type) or pa.types.is_map(array.type):
+        array, bounds = list_parts(array)
+        yield np.diff(bounds)
 
 
 def _collate(rows: list[Any], kind: pa.DataType, shape: Shape, name: str, indices: Array) -> Any:

@@ -104,17 +104,15 @@ def _pair_dtype(*kinds: pa.DataType) -> np.dtype[Any] | None:
     return None if rounds else dtype
 
 
-def check_readable(kind: pa.DataType, name: str) -> None:
-    """Refuses a type whose values would reach even the user's code wrongly."""
+def fault(kind: pa.DataType) -> str | None:
+    """Why values of this type would reach even the user's code wrongly, if they would."""
     for part in walk(kind):
         order = list(getattr(part, "permutation", None) or ())
         if order != sorted(order):
-            fault = "Tensors with permuted dimensions are not supported; store them in row order."
-        elif pa.types.is_struct(part) and len({field.name for field in part}) < part.num_fields:
-            fault = "Two fields of a struct have one name; rename one."
-        else:
-            continue
-        raise ValueError(f"{name} has the Arrow type {kind}. {fault}")
+            return "Tensors with permuted dimensions are not supported; store them in row order."
+        if pa.types.is_struct(part) and len({field.name for field in part}) < part.num_fields:
+            return "Two fields of a struct have one name; rename one."
+    return None
 
 
 def advice(kind: pa.DataType) -> str | None:

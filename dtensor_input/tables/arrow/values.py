@@ -31,7 +31,9 @@ def list_parts(array: pa.Array) -> tuple[pa.Array, Array]:
     elif schema.has_offsets(kind) or pa.types.is_map(kind):
         bounds = own_buffer(array, "i8" if pa.types.is_large_list(kind) else "i4", len(array) + 1)
     else:
-        return array.flatten(), np.cumsum([0, *array.value_lengths().fill_null(0).to_pylist()])
+        bounds = np.append(0, array.value_lengths().fill_null(0).to_numpy()).cumsum()
+        # Views may lie anywhere. `flatten` cannot make an empty array of every type.
+        return (array.flatten() if bounds[-1] else array.values.slice(0, 0)), bounds
     values, first, last = array.values, int(bounds[0]), int(bounds[-1])
     if first < 0 or last > len(values) or (bounds[1:] < bounds[:-1]).any():
         raise ValueError(DAMAGED)
