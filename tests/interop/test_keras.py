@@ -12,6 +12,7 @@ from tensorflow.python.distribute.experimental.mirrored_strategy import Mirrored
 
 from dtensor_input import DTensorDataset, IndexedDataset, RandomSampler, to_numpy, to_tf_dataset
 from dtensor_input.keras import SetEpoch, batches
+from examples import train_keras
 from tests.support.clients import on_clients
 from tests.support.oracle import dtensor
 
@@ -349,6 +350,26 @@ def test_set_epoch_in_tf_keras(tf_keras, mesh):
     options = {"epochs": 2, "initial_epoch": 1, "steps_per_epoch": 2, "verbose": 0}
     model.fit(dataset, callbacks=[SetEpoch(dataset)], **options)
     assert_close(model.get_weights(), single.get_weights())
+
+
+def test_the_example_learns_and_resumes(monkeypatch, capsys, tmp_path):
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["train_keras.py", "--epochs", "2", *map(str, arguments)])
+        train_keras.main()
+        return capsys.readouterr().out
+
+    def killed(self, epoch, logs=None):
+        if epoch:
+            raise Killed
+
+    result = run().splitlines()[-1]
+    assert int(result.split()[0]) > 300
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(SetEpoch, "on_epoch_end", killed)
+        run("--backup", tmp_path)
+    capsys.readouterr()
+    resumed = run("--backup", tmp_path)
+    assert "Epoch 1/2" not in resumed and resumed.splitlines()[-1] == result
 
 
 test_on_two = on_clients(__name__, 2)

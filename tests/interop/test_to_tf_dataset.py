@@ -28,7 +28,7 @@ def table():
         score=value("float64"),
         flag=value("bool"),
         text=value("string"),
-        pair=datasets.List(value("uint16")),
+        pair=datasets.Sequence(value("uint16")),
         image=datasets.Array2D((2, 3), "float64"),
         label=datasets.ClassLabel(num_classes=3),
     )

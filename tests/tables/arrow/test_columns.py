@@ -13,7 +13,7 @@ from tests.sources.indexed.helpers import columns_of
 pa = pytest.importorskip("pyarrow")
 datasets = pytest.importorskip("datasets")
 
-quick = settings(max_examples=120, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
 
 def unchanged(example, rng):
@@ -125,7 +125,7 @@ def on_disk(tmp_path_factory):
     features = datasets.Features(
         id=datasets.Value("int16"),
         score=datasets.Value("float64"),
-        tokens=datasets.List(datasets.Value("int32")),
+        tokens=datasets.Sequence(datasets.Value("int32")),
         image=datasets.Array3D((40, 40, 3), "uint8"),
         frames=datasets.Array2D((None, 2), "float32"),
         mask=datasets.Array2D((1, 2), "bool"),

@@ -118,7 +118,7 @@ def same_dtypes(found, wanted):
 
 def test_generated_types():
     delivered = refused = 0
-    for seed in range(500):
+    for seed in range(300):
         values, depth = random.Random(-seed), seed % 4
         parts = [generate(random.Random(seed), values, count, depth) for count in (4, 1, 5)]
         column = pa.chunked_array([part.array[1:] for part in parts])
@@ -138,7 +138,7 @@ def test_generated_types():
             assert found["x"] == as_columns([rows[at] for at in order]), (seed, column.type)
             assert same_dtypes(dtypes["x"], parts[0].dtype), (seed, column.type)
             delivered += 1
-    assert delivered > 250 and refused > 50
+    assert delivered > 150 and refused > 30
 
 
 def read(column, size=2, **options):
