@@ -1,5 +1,6 @@
 """Parses `tf.train.Example`s into NumPy values. Only this file of the formats needs TensorFlow."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping
@@ -34,11 +35,19 @@ class Features:
                     f"features[{name!r}] is of {feature.dtype!r}, but an Example holds only "
                     "tf.int64, tf.float32 and tf.string. Cast it in a transform."
                 )
+            if isinstance(feature, tf.io.FixedLenFeature):
+                shape, default = tf.TensorShape(feature.shape), feature.default_value
+                if not shape.is_fully_defined():
+                    raise ValueError(f"features[{name!r}] has the shape {shape}. Use VarLenFeature.")
+                if default is not None and np.array(default, object).size != shape.num_elements():
+                    raise ValueError(f"features[{name!r}] has a default of another size than {shape}.")
             if not getattr(feature, "allow_missing", True):
                 raise ValueError(f"features[{name!r}] needs allow_missing=True, as in tf.io.")
         self._features, self.names = dict(features), list(features)
-        # Whether every row of every feature is one array.
-        self.flat = not any(getattr(feature, "partitions", ()) for feature in features.values())
+        self._dense = [k for k, one in features.items() if isinstance(one, tf.io.FixedLenFeature)]
+        self._lists = [k for k, one in features.items() if _is_list(one)]
+        # Whether `batch` can be used: the rarer kinds are parsed to lists of rows.
+        self.flat = len(self._dense) + len(self._lists) == len(features)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The classes of partitions cannot be pickled, so they go by name.
@@ -61,62 +70,89 @@ class Features:
                 shapes = np.empty((len(lengths), values.ndim), np.int64)
                 shapes[:, 0], shapes[:, 1:] = lengths, values.shape[1:]
                 if (lengths != lengths[0]).any():
-                    leaves[name] = RaggedRows(values.reshape(-1), shapes)
+                    leaves[name] = RaggedRows(values.flatten(), shapes)
                     continue
                 value = values.reshape(len(lengths), *shapes[0])
             leaves[name] = value if value.dtype == object else owned(value)
         return leaves
 
     def examples(self, records: list[bytes]) -> list[dict[str, Any]]:
-        columns = [
-            np.split(value[0], value[1].cumsum()[:-1]) if isinstance(value, tuple) else value
-            for value in self._parse(records).values()
-        ]
+        columns = []
+        for value in self._parse(records).values():
+            if isinstance(value, tuple):
+                columns.append(np.split(value[0].copy(), value[1].cumsum()[:-1]))
+            else:
+                columns.append(value.copy())  # A transform may write to it.
         return [dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def _parse(self, records: list[bytes]) -> dict[str, Any]:
         """For each feature an array of rows, a list of rows, or their items and lengths."""
-        with tf.init_scope(), tf.device("/device:CPU:0"):
+        eager = contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
+        with eager, tf.device("/device:CPU:0"):
             try:
-                parsed = self._function(tf.constant(np.array(records, object), tf.string))
+                parsed = self._run(tf.constant(np.array(records, object), tf.string))
             except tf.errors.InvalidArgumentError as error:
-                # TensorFlow puts a stack trace before the reason, and may quote a whole record.
-                lines = re.sub(r"\[\[.*|\[Op:.*", "", error.message).strip().splitlines()
-                raise DataError(f"{lines[-1].strip():.300}") from None
+                # TensorFlow may quote a whole record.
+                reason = re.sub(r"\{\{.*?\}\}|\[\[.*|\[Op:.*", "", error.message)
+                raise DataError(f"{' '.join(reason.split()):.300}") from None
             except UnicodeDecodeError:
                 raise DataError("It is no tf.train.Example.") from None
-            return {name: self._to_numpy(name, parsed[name]) for name in self.names}
+        return {name: parsed[name] for name in self.names}
 
-    def _to_numpy(self, name: str, value: Any) -> Any:
-        if isinstance(value, tf.RaggedTensor):
-            return [row.numpy() for row in value]
-        if not isinstance(value, tuple):
-            return value.numpy()
-        values: Array = value[0].numpy()
-        shape = tuple(getattr(self._features[name], "shape", ()))
-        lengths, left = np.divmod(np.diff(value[1].numpy()), max(math.prod(shape), 1))
-        if left.any():
-            raise DataError(f"The values of {name!r} make no whole number of items {shape}.")
-        return values.reshape(lengths.sum(), *shape), lengths
+    def _run(self, records: tf.Tensor) -> dict[str, Any]:
+        parsed: dict[str, Any] = {}
+        if self._dense or self._lists:
+            # tf.io.parse_example, or a tf.function of it, takes longer than the parsing does.
+            result = tf.raw_ops.ParseExampleV2(serialized=records, **self._arguments)
+            parsed.update(zip(self._dense, map(_array, result.dense_values), strict=True))
+            lists = zip(self._lists, result.ragged_values, result.ragged_row_splits, strict=True)
+            for name, values, bounds in lists:
+                shape = tuple(getattr(self._features[name], "shape", ()))
+                lengths, left = np.divmod(np.diff(_array(bounds)), max(math.prod(shape), 1))
+                if left.any():
+                    raise DataError(f"The values of {name!r} make no whole number of {shape}.")
+                parsed[name] = _array(values).reshape(lengths.sum(), *shape), lengths
+        others = {name: one for name, one in self._features.items() if name not in parsed}
+        for name, value in tf.io.parse_example(records, others).items() if others else ():
+            if isinstance(value, tf.SparseTensor):
+                value = tf.sparse.to_dense(tf.sparse.reorder(value))
+            parsed[name] = [row.numpy() for row in value]
+        return parsed
 
     @once_property
-    def _function(self) -> Any:
-        asked = {
-            name: tf.io.RaggedFeature(feature.dtype) if isinstance(feature, _VARIABLE) else feature
-            for name, feature in self._features.items()
+    def _arguments(self) -> dict[str, Any]:
+        """Made on first use, since a tensor would start TensorFlow before a job can set it up."""
+        dense = [self._features[name] for name in self._dense]
+        lists = [self._features[name] for name in self._lists]
+        defaults = [
+            tf.constant([], one.dtype)
+            if one.default_value is None
+            else tf.reshape(tf.convert_to_tensor(one.default_value, one.dtype), one.shape)
+            for one in dense
+        ]
+        return {
+            "names": tf.constant([], tf.string),
+            "dense_keys": tf.constant(self._dense, tf.string),
+            "dense_defaults": defaults,
+            "dense_shapes": [tf.TensorShape(one.shape).as_list() for one in dense],
+            "ragged_keys": tf.constant(self._lists, tf.string),
+            "ragged_value_types": [tf.as_dtype(one.dtype) for one in lists],
+            "ragged_split_types": [tf.int64] * len(lists),
+            "sparse_keys": tf.constant([], tf.string),
+            "sparse_types": [],
+            "num_sparse": 0,
         }
 
-        def parse(records: tf.Tensor) -> dict[str, Any]:
-            parsed = tf.io.parse_example(records, asked)
-            for name, value in parsed.items():
-                if isinstance(value, tf.SparseTensor):
-                    parsed[name] = tf.sparse.to_dense(tf.sparse.reorder(value))
-                elif isinstance(value, tf.RaggedTensor) and not asked[name].partitions:
-                    parsed[name] = value.values, value.row_splits
-            return parsed
 
-        function = tf.function(parse, autograph=False)
-        return function.get_concrete_function(tf.TensorSpec([None], tf.string))
+def _is_list(feature: Any) -> bool:
+    if isinstance(feature, tf.io.RaggedFeature):
+        return not (feature.partitions or feature.value_key)
+    return isinstance(feature, _VARIABLE)
+
+
+def _array(tensor: tf.Tensor) -> Array:
+    """Numbers are not copied here."""
+    return tensor.numpy() if tensor.dtype == tf.string else np.asarray(memoryview(tensor))
 
 
 def _unpickle(features: dict[str, Any], partitions: dict[str, list[Any]]) -> Features:

@@ -108,9 +108,9 @@ class RecordTable(FileTable):
         records = [data[12:-4] for data in framed]
         # Per record: the length's two halves, its checksum, and the record's.
         frames = np.frombuffer(b"".join([data[:12] + data[-4:] for data in framed]), "<u4")
-        frames = frames.reshape(-1, 4).astype(np.int64)
-        sums = np.array([(crc32c(a[:8]), crc32c(b)) for a, b in zip(framed, records, strict=True)])
-        for place in np.flatnonzero((_masked(sums) != frames[:, 2:]).any(axis=1)):
+        sums = np.fromiter(map(crc32c, [data[:8] for data in framed] + records), np.uint32)
+        for place in np.flatnonzero(_masked(sums) != frames.reshape(-1, 4).T[2:].ravel()):
+            place %= len(records)
             problem = f"is damaged: it does not match its checksum (byte {bounds[place, 0]})."
             raise self.damaged(indices[place], problem)
         return records

@@ -87,7 +87,7 @@ def test_features_of_every_kind(tmp_path):
     }
     path = write_records(tmp_path / "a", records)
     # tf.io cannot parse one key both as sparse and as ragged.
-    for names in (list(features)[:-1], ["sparse"]):
+    for names in (list(features)[:-1], ["sparse"], ["words"], ["n"]):
         table = di.read_tfrecord(path, {name: features[name] for name in names})
         rows = [{name: expected[name][row] for name in names} for row in (0, 1)]
         assert plain(table) == plain([table[0], table[1]]) == rows
@@ -130,7 +130,7 @@ def test_a_record_that_does_not_fit_is_named(record, reason, tmp_path):
             read(np.arange(3))
 
 
-@pytest.mark.parametrize("features", [["n"], {}, {"n": tf.int64}, {"n": Fixed([], tf.int32)}])
+@pytest.mark.parametrize("features", [["n"], {}, {"n": tf.int64}, {"n": Fixed([], tf.int32)}, {"n": Fixed([2], tf.int64, 0)}])
 def test_bad_features(features):
     with pytest.raises((TypeError, ValueError), match="features"):
         di.read_tfrecord("absent", features)
