@@ -38,9 +38,13 @@ class Features:
             if isinstance(feature, tf.io.FixedLenFeature):
                 shape, default = tf.TensorShape(feature.shape), feature.default_value
                 if not shape.is_fully_defined():
-                    raise ValueError(f"features[{name!r}] has the shape {shape}. Use VarLenFeature.")
+                    raise ValueError(
+                        f"features[{name!r}] has the shape {shape}. Use VarLenFeature."
+                    )
                 if default is not None and np.array(default, object).size != shape.num_elements():
-                    raise ValueError(f"features[{name!r}] has a default of another size than {shape}.")
+                    raise ValueError(
+                        f"features[{name!r}] has a default of another size than {shape}."
+                    )
             if not getattr(feature, "allow_missing", True):
                 raise ValueError(f"features[{name!r}] needs allow_missing=True, as in tf.io.")
         self._features, self.names = dict(features), list(features)

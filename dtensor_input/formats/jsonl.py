@@ -108,7 +108,8 @@ class LineTable(FileTable):
             except UnicodeDecodeError as error:
                 raise damaged(place, f"is not UTF-8, at its byte {error.start}") from None
             except json.JSONDecodeError as error:
-                raise damaged(place, f"is no JSON ({error.msg}: column {error.pos + 1})") from None
+                problem = f"is no JSON ({error.msg}: column {error.pos + 1} of {error.doc!r:.60})"
+                raise damaged(place, problem) from None
             except (ValueError, RecursionError) as error:
                 raise damaged(place, f"cannot be parsed ({error})") from None
             if not isinstance(row, dict):

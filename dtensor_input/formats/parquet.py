@@ -20,7 +20,7 @@ from ..core.errors import DataError, InputError
 from ..core.machine import cores
 from ..core.once import once_property
 from ..core.types import Array, Json
-from ..tables.base import Table, check_columns
+from ..tables.base import Place, Table, check_columns
 from ..tables.opening import column_list, open_table
 from .files import Content, Reader, chunk_size
 from .table import FileTable, Options, Shard
@@ -124,7 +124,7 @@ class ParquetTable(FileTable):
         fill(self._copies, f"Unpacking {len(filled)} files", min(cores(), 8))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_rows"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_rows"}
 
     @once_property
     def _rows(self) -> Table:
@@ -152,7 +152,11 @@ class _Column(Table):
     plain = True
 
     def __init__(self, table: ParquetTable, name: str) -> None:
-        self._table, self._name, self.size = table, name, table.size
+        self._table, self._name = table, name
+        self.size, self.cache_dir = table.size, table.cache_dir
+
+    def places(self, indices: Array) -> list[Place]:
+        return self._table.places(indices)
 
     @property
     def _rows(self) -> Any:

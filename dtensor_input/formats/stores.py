@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import fsspec
 import fsspec.asyn
+import fsspec.utils
 
 from ..core import background
 from ..core.errors import InputError
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 _AT_ONCE = 100  # aiohttp's own limit
 _THREADS = 64
+_DEEPEST = 100
 _LONGEST_REQUEST = 1 << 23
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
 _VERSION_FIELDS = ("etag", "generation", "blob_id", "sha", "mtime", "last_modified", "created")
@@ -80,17 +82,28 @@ class Store:
         return _run(self._find(path) for path in paths)
 
     def glob(self, pattern: str) -> list[File]:
+        """Not fsspec's, which passes over a folder whose listing fails."""
         self.fs.invalidate_cache()
-        listing = functools.partial(self._call, "glob", pattern, detail=True)
-        try:
-            return self._listed(_run([self._retry(pattern, listing)])[0])
-        except FileNotFoundError:
-            return []
-
-    def _listed(self, details: Mapping[str, Any]) -> list[File]:
+        matches = re.compile(fsspec.utils.glob_translate(pattern)).match
+        root = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+        folders, paths = [root + "/"], set()
+        deepest = _DEEPEST if "**" in pattern else pattern.count("/") - root.count("/")
+        for _ in range(deepest):
+            listings = zip(folders, _run(map(self._list, folders)), strict=True)
+            folders = []
+            for folder, listing in listings:
+                for info in listing:
+                    if info["type"] != "directory":
+                        paths.add(info["name"])
+                    elif len(info["name"].rstrip("/")) > len(folder.rstrip("/")):
+                        folders.append(info["name"])
         # A listing may word a version otherwise than a look at the one file does.
-        paths = [path for path, info in details.items() if info["type"] != "directory"]
-        return [file for file in self.find(paths) if file]
+        return [file for file in self.find(list(filter(matches, paths))) if file]
+
+    async def _list(self, folder: str) -> list[Any]:
+        with contextlib.suppress(FileNotFoundError):
+            return await self._retry(folder, lambda: self._call("ls", folder, detail=True))
+        return []
 
     async def _find(self, path: str) -> File | None:
         with contextlib.suppress(FileNotFoundError):
@@ -173,14 +186,21 @@ class Store:
 
 
 class _S3Store(Store):
-    """Each read names the ETag that it expects."""
+    """Each answer has the ETag of the file it came from."""
 
     def _connect(self) -> Any:
         given = self._options.get("config_kwargs") or {}
         self._options["config_kwargs"] = {"max_pool_connections": _AT_ONCE, **given}
         return super()._connect()
 
-    def _listed(self, details: Mapping[str, Any]) -> list[File]:
+    def glob(self, pattern: str) -> list[File]:
+        """One flat listing, which has the ETags too."""
+        self.fs.invalidate_cache()
+        listing = functools.partial(self._call, "glob", pattern, detail=True)
+        try:
+            (details,) = _run([self._retry(pattern, listing)])
+        except FileNotFoundError:
+            return []
         return [file for path, info in details.items() if (file := self._file(path, info))]
 
     def checks(self, file: File) -> list[Coroutine[Any, Any, None]]:
@@ -270,7 +290,8 @@ def _ignores_ranges(name: str) -> InputError:
 
 def _is_final(error: Exception) -> bool:
     """Whether asking again cannot help."""
-    if isinstance(code := getattr(error, "code", None), int) and 300 <= code < 500:
+    code = getattr(error, "status", None) or getattr(error, "code", None)
+    if isinstance(code, int) and 300 <= code < 500:
         return code not in (408, 429)
     final = (PermissionError, IsADirectoryError, TypeError, ValueError, NotImplementedError)
     return isinstance(error, final) or "Credentials" in type(error).__name__

@@ -23,6 +23,7 @@ Scan: TypeAlias = Callable[[Content, Writer], dict[str, Json]]
 
 _SAMPLES, _SAMPLE_BYTES = 8, 512
 _REMOTE_SCANS = 16
+_KEPT_BYTES = 1 << 24
 
 
 class Options:
@@ -95,6 +96,11 @@ class FileTable(Table):
         self.shards, self.cache_dir = shards, cache
         self._firsts = np.cumsum([0, *(shard.index.facts["rows"] for shard in shards)])
         self.size = int(self._firsts[-1])
+        self._kept: Array | None = None
+        self._looked_up = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_kept": None}
 
     def __repr__(self) -> str:
         count, first = len(self.shards), self.shards[0].content.name
@@ -120,6 +126,18 @@ class FileTable(Table):
 
     def look_up(self, indices: Array) -> tuple[Array, Array]:
         """Each row's file, and its numbers in the index, as `[rows, width]`."""
+        # Small indexes are kept, once reading them by blocks has cost as much as reading all.
+        self._looked_up += len(indices)
+        spare, size = self.width - self.stride, 8 * self.stride * self.size
+        if self._kept is None and size <= min(self._looked_up * BLOCK, _KEPT_BYTES):
+            stops = 8 * (np.diff(self._firsts) * self.stride + spare)
+            parts = self.read(np.arange(len(stops)), 0 * stops, stops, of="index")
+            self._kept = np.frombuffer(b"".join(parts), "<i8")
+        if self._kept is not None:
+            owners, _ = self.locate(indices)
+            places = indices * self.stride + owners * spare
+            return owners, self._kept[places[:, None] + np.arange(self.width)]
+
         order = indices.argsort(kind="stable")
         owners, records = self.locate(indices[order])
         starts = records * self.stride

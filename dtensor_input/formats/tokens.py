@@ -9,7 +9,6 @@ import numpy as np
 import numpy.typing as npt
 
 from ..batches.leaves import holds
-from ..cache.layout import BLOCK
 from ..core.errors import check_int
 from ..core.types import Array
 from ..tables.base import as_slice
@@ -20,7 +19,6 @@ from .table import FileTable, Options, Shard, runs_between
 from .token_indexes import TokenScan
 
 _INT32 = np.iinfo(np.int32)
-_KEPT_UP_TO = 1 << 21  # documents
 # For each field of `TokenScan`: how the data's name ends, and how that file's does.
 _BESIDE = {
     "megatron": (".bin", ".idx"),
@@ -114,8 +112,6 @@ class TokenTable(FileTable):
         self._dtypes = [np.dtype(shard.index.facts["dtype"]) for shard in shards]
         self._itemsizes = np.array([dtype.itemsize for dtype in self._dtypes])
         self._dtype = self._dtypes[0] if len(set(self._dtypes)) == 1 else None
-        self._bounds: Array | None = None
-        self._looked_up = 0
 
     def fingerprint(self) -> str:
         # The same bytes are other tokens in another type.
@@ -125,17 +121,6 @@ class TokenTable(FileTable):
     @classmethod
     def joined(cls, tables: Sequence[Any]) -> "TokenTable":
         return cls([shard for table in tables for shard in table.shards], tables[0].cache_dir)
-
-    def look_up(self, indices: Array) -> tuple[Array, Array]:
-        if self._bounds is None:
-            # Small indexes are kept, once reading them by blocks has cost as much as reading all.
-            self._looked_up += len(indices)
-            if self.size > min(self._looked_up * BLOCK // 8, _KEPT_UP_TO):
-                return super().look_up(indices)
-            parts = [shard.index.read([(0, shard.index.size)])[0] for shard in self.shards]
-            self._bounds = np.frombuffer(b"".join(parts), "<i8")
-        owners, _ = self.locate(indices)
-        return owners, self._bounds[(indices + owners)[:, None] + (0, 1)]
 
     def lengths(self, indices: Array) -> Array:
         if run := as_slice(indices):  # Packing asks for all, in order.

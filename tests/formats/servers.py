@@ -39,9 +39,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             server.closing.wait(60)
         if fault in ("drop", "stall"):
             return
-        if isinstance(fault, int) or not path.is_file():
+        if isinstance(fault, int) or not path.exists():
             return self.send_error(fault or 404)
-        data, status, headers = path.read_bytes(), 200, {}
+        status, headers = 200, {}
+        if path.is_dir():
+            names = [child.name + "/" * child.is_dir() for child in path.iterdir()]
+            data = "".join(f'<a href="{name}">' for name in names).encode()
+            headers["Content-Type"] = "text/html"
+        else:
+            data = path.read_bytes()
         if server.versioned:
             headers["ETag"] = f'"{path.stat().st_mtime_ns}"'
         if asked and fault != "whole":

@@ -42,10 +42,11 @@ def test_rows_come_in_file_order_and_at_random(kind, tmp_path):
     assert list(read(kind, tmp_path / "data-{00,1}")) == []
 
 
-def test_scattered_rows_of_a_long_file(kind, tmp_path):
-    rows = write_set(kind, tmp_path, [3000])
-    picks = [2999, 0, 1500, 0]
-    assert plain(read(kind, tmp_path / "data-0").__getitems__(picks)) == [rows[p] for p in picks]
+def test_scattered_rows_of_indexes_too_large_to_keep(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("dtensor_input.formats.table._KEPT_BYTES", 0)
+    rows = write_set(kind, tmp_path, [1200, 0, 3])
+    picks = [1199, 0, 1202, 600, 0, 3, 1200]
+    assert plain(read(kind, tmp_path / "data-*").__getitems__(picks)) == [rows[p] for p in picks]
 
 
 def test_rows_across_the_chunks_of_a_scan(kind, tmp_path, monkeypatch):

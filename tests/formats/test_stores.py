@@ -65,6 +65,14 @@ def test_a_store_that_fails_every_request_once(kind, server, tmp_path, monkeypat
     assert table.places(np.array([6])) == [(server.url + "/data-2", 0)]
 
 
+def test_a_folder_whose_listing_fails_is_not_left_out(server, tmp_path):
+    rows = write_set("jsonl", tmp_path / "a", [2, 3]) + write_set("jsonl", tmp_path / "b", [4])
+    faults = iter([503, "drop", "drop", "cut"])
+    server.fault = lambda path, _: next(faults, None) if path.startswith("/b") else None
+    for pattern in ("/*/data-*", "/**/data-[01]"):
+        assert list(di.read_jsonl(server.url + pattern)) == rows
+
+
 def test_a_request_that_gets_no_answer_is_made_again(server, tmp_path):
     rows = write_set("jsonl", tmp_path, [3])
     faults = iter(["stall"])

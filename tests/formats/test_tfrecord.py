@@ -130,7 +130,10 @@ def test_a_record_that_does_not_fit_is_named(record, reason, tmp_path):
             read(np.arange(3))
 
 
-@pytest.mark.parametrize("features", [["n"], {}, {"n": tf.int64}, {"n": Fixed([], tf.int32)}, {"n": Fixed([2], tf.int64, 0)}])
+@pytest.mark.parametrize(
+    "features",
+    [["n"], {}, {"n": tf.int64}, {"n": Fixed([], tf.int32)}, {"n": Fixed([2], tf.int64, 0)}],
+)
 def test_bad_features(features):
     with pytest.raises((TypeError, ValueError), match="features"):
         di.read_tfrecord("absent", features)
