@@ -50,6 +50,22 @@ def test_columns_of_a_selection_reach_the_mesh(mesh):
     }
 
 
+def test_a_selection_passes_on_what_its_table_can_do_without_whole_rows(tmp_path):
+    volumes = np.arange(60).reshape(5, 3, 4)
+    part = di.select({"x": volumes}, [4, 0, 1]).parts()["x"]
+    assert part.row_spec().shape == (3, 4)
+    found = part.region(np.array([0, 2]), (slice(1, 2), slice(0, 4)))
+    assert np.array_equal(found, volumes[[4, 1], 1:2])
+
+    np.save(tmp_path / "a.npy", np.array([1, 0, 2, 2, 0, 3, 3, 3, 0]))
+    table = di.select(di.read_tokens(tmp_path / "a.npy", eos=0, cache_dir=tmp_path), [2, 0])
+    both = np.arange(2)
+    assert table.lengths(both).tolist() == [4, 2]
+    assert table.spans(both, np.array([2, 0]), np.array([4, 1])).tolist() == [3, 0, 1]
+    assert table.places(both) == [(str(tmp_path / "a.npy"), record) for record in (2, 0)]
+    assert table.cache_key() not in (None, di.select(table.table, [0, 2]).cache_key())
+
+
 @pytest.mark.parametrize("rows", [slice(5, None, 3), range(5, 10**15, 3)])
 def test_a_slice_takes_no_memory(rows):
     tracemalloc.start()

@@ -103,12 +103,10 @@ class _Indexed(Documents):
 
     def lengths(self, indices: Array) -> Array:
         found: list[Any] = [part.lengths(indices) for part in self._parts]
-        for column, lengths in zip(self.columns, found, strict=True):
+        for column, part, lengths in zip(self.columns, self._parts, found, strict=True):
             if lengths is None:
-                raise ValueError(
-                    f"The column {column!r} has rows that are missing or are no 1-D arrays. Leave "
-                    "them out with select."
-                )
+                index = next(one[0] for one in indices[:, None] if part.lengths(one) is None)
+                raise _no_array(column, self.name(index), part[index])
             if lengths is not found[0] and (odd := np.flatnonzero(lengths != found[0])).size:
                 raise self._unequal(indices[odd[0]], [int(each[odd[0]]) for each in found])
         return found[0]
@@ -207,6 +205,8 @@ def _no_array(column: Any, where: str, value: Any) -> TypeError:
         hint = f"Tokenise text first. {hint}"
     elif column == TOKENS and isinstance(value, int | np.integer):
         hint = "To pack one array of tokens, pass it in a list."
+    elif value is None:
+        hint = "Leave such rows out with select."
     elif isinstance(value, tuple):
         hint = "Put documents in a list, and columns in a dict."
     return TypeError(

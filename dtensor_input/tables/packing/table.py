@@ -255,7 +255,8 @@ def _for_each(argument: str, value: Any, names: list[Any]) -> Mapping[Any, Any]:
 
 
 def _scalar(argument: str, value: Any, name: Any, dtype: np.dtype[Any]) -> Any:
-    if not isinstance(value, numbers.Real | np.bool_):
+    flag = isinstance(value, bool | np.bool_)
+    if not (dtype.kind == "b" if flag else isinstance(value, numbers.Real)):
         raise TypeError(f"{argument} for the column {name!r} must be a number, got {value!r}.")
     array = np.array([value])
     if not (holds(dtype, array) or (dtype.kind == "b" and value in (0, 1))):

@@ -1,5 +1,6 @@
 """pack's arguments, and the kinds of data that it takes."""
 
+import json
 import pickle
 import tracemalloc
 
@@ -7,7 +8,9 @@ import datasets
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import tensorflow as tf
 
 import dtensor_input as di
 from tests.tables.packing import oracle
@@ -73,6 +76,48 @@ def test_columns_are_cut_alike_and_closed_and_padded_each_in_its_way(kind):
         row["labels"] = [-token or -100 for token in row["tokens"]]
     assert as_lists(pickle.loads(pickle.dumps(table))) == expected
     assert list(di.pack(NAMED[kind](), 5, columns="ids")[0]) == ["ids", "segment_ids", "positions"]
+
+
+def from_jsonl(path, cache):
+    if not path.exists():
+        path.write_text("".join(json.dumps(row) + "\n" for row in pa.table(COLUMNS).to_pylist()))
+    return di.read_jsonl(path, cache_dir=cache)
+
+
+def from_parquet(path, cache):
+    pq.write_table(pa.table(COLUMNS), path, row_group_size=2)
+    return di.read_parquet(path, cache_dir=cache)
+
+
+def from_tfrecord(path, cache):
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for ids in LISTS:
+            example = tf.train.Example()
+            example.features.feature["ids"].int64_list.value.extend(ids)
+            writer.write(example.SerializeToString())
+    return di.read_tfrecord(path, {"ids": tf.io.VarLenFeature(tf.int64)}, cache_dir=cache)
+
+
+@pytest.mark.parametrize("read", [from_jsonl, from_parquet, from_tfrecord])
+def test_files_are_packed_as_they_are(read, tmp_path):
+    table = di.pack(read(tmp_path / "data", tmp_path / "cache"), 5, columns={"tokens": "ids"})
+    expected = [laid_out(row, 5) for row in oracle.split(LISTS, 5)]
+    assert as_lists(table) == as_lists(pickle.loads(pickle.dumps(table))) == expected
+    assert table.places(np.array([0, 3])) == [(str(tmp_path / "data"), at) for at in (1, 5)]
+
+
+def test_the_pass_over_a_file_is_made_once_until_the_file_changes(tmp_path, monkeypatch):
+    def packed(column):
+        return di.pack(from_jsonl(tmp_path / "data", tmp_path / "cache"), 5, columns=column)
+
+    assert len(packed("ids")) == 4
+    kind, read = type(from_jsonl(tmp_path / "data", tmp_path / "cache")), set()
+    examples = kind.examples
+    monkeypatch.setattr(kind, "examples", lambda self, at: read.update(at) or examples(self, at))
+    assert len(packed("ids")) == 4
+    assert read <= {0}
+    (tmp_path / "data").write_text('{"ids": [1, 2]}\n' * 6)
+    assert [pieces_of(row, "ids") for row in packed("ids")][-1] == [[1, 2]]
 
 
 def test_bare_arrays_can_be_renamed_and_doubled():
@@ -145,6 +190,7 @@ PADDING = {"padding_values": {"a": 0, "b": 0}}
         (LISTS, {"dtype": "float32"}, "dtype must be an integer dtype"),
         (LISTS, {"dtype": "int33"}, "dtype must be an integer dtype"),
         (LISTS, {"eos": "</s>"}, "eos for the column 'tokens' must be a number"),
+        (LISTS, {"eos": True}, "eos for the column 'tokens' must be a number"),
         (LISTS, {"eos": 0.5}, "eos is 0.5 for the column 'tokens'"),
         (LISTS, {"eos": 2**70}, "eos is 1180591620717411303424"),
         (LISTS, {"padding_values": -1, "dtype": "uint16"}, "padding_values is -1"),
@@ -161,7 +207,7 @@ PADDING = {"padding_values": {"a": 0, "b": 0}}
         (UNEQUAL, PADDING, "document 1 differ in length: {'a': 2, 'b': 1}"),
         (pa.table(UNEQUAL), PADDING, "document 1 differ in length: {'a': 2, 'b': 1}"),
         (pa.table(COLUMNS), {}, "'text' of document 0 is 'a'. Tokenise"),
-        (pa.array([[1], None]), {}, "document 1 is None|missing"),
+        (pa.array([[1], None]), {}, "document 1 is None. Leave such rows out"),
         (pa.array([["a"]]), {}, "1-D arrays of numbers"),
         ([{"a": [1]}, {"b": [1]}], {}, r"columns \['a'\], but document 1"),
         ([[1], [[1], [2, 3]]], {}, "'tokens' of document 1"),

@@ -69,7 +69,7 @@ def rows_of(batches):
 
 # A job's legs: its batch size, weights and workers, and whether it reads in tf.function.
 LEGS = {
-    "1": (4, {"web": 3, "code": 1}, 0, False),
+    "1": (4, {"web": 3, "code": 1}, 1, False),
     "2": (12, {"web": 1, "code": 1, "chat": 2}, 1, True),
     "3": (8, {"code": 0.9, "web": 0.1}, 0, False),
     "4": (16, [(0, {"web": 1, "chat": 0}), (190, {"web": 1, "chat": 5})], 2, True),
