@@ -5,7 +5,8 @@
 Document lengths are lognormal(6, 1), clipped to 2,048, and a batch is 32 rows of 2,048 with
 positions. Ours goes from Megatron token files to DTensors on 8 devices, without workers. Each peer
 counts at its best packer and the better of 0 and 2 workers, and stops at host arrays; Grain starts
-from memory. Every contender's first batch is checked against the documents.
+from memory. Of 3 sources each has 20,000 documents, and of 256 each has 400 and an equal weight.
+Every contender's first batch is checked against the documents.
 
 Frameworks are imported where they are used, since other processes import this file again.
 """
@@ -50,13 +51,13 @@ def on_mesh(source: Any) -> Any:
     return di.DTensorDataset(source, mesh=mesh(), global_batch_size=BATCH, batch_dim="batch")
 
 
-def mix(prefixes: list[Path], weights: list[float], method: str) -> Any:
-    sources = {
-        prefix.name: di.IndexedDataset(
-            di.pack(di.read_tokens(prefix), LENGTH, method=method), shuffle=True
-        )
-        for prefix in prefixes
-    }
+def mix(prefixes: list[Path], weights: list[float], method: str, ready: bool = False) -> Any:
+    """With `ready`, of arrays that hold some of the packed rows."""
+    sources = {}
+    for prefix in prefixes:
+        table = di.pack(di.read_tokens(prefix), LENGTH, method=method)
+        data = table.batch(np.arange(len(table) // 8)) if ready else table
+        sources[prefix.name] = di.IndexedDataset(data, shuffle=True)
     return di.MixedDataset(sources, dict(zip(sources, weights, strict=True)), seed=0)
 
 
@@ -96,14 +97,13 @@ def batches(corpora: list[list[np.ndarray]], prefixes: list[Path]) -> Iterator[R
 
 def many_sources(folder: Path, prefixes: list[Path]) -> Iterator[Result]:
     many = [write(folder / f"part-{n}", make_documents(400, n)) for n in range(256)]
-    with contextlib.ExitStack() as stack:
-        trials = {
-            "3": our_trial(stack, mix(prefixes, WEIGHTS, "split"), "split"),
-            "256": our_trial(stack, mix(many, [1.0] * 256, "split"), "split"),
-        }
-        times = interleave(trials, 3)
-    name = "a mix of 256 packed sources of equal weight"
-    yield Result(name, times["256"], "3 sources", times["3"], speedup=False, target=2)
+    mixes = {3: (prefixes, WEIGHTS), 256: (many, [1.0] * 256)}
+    for kind, ready in [("packed token files", False), ("arrays", True)]:
+        with contextlib.ExitStack() as stack:
+            sources = {str(n): mix(*arguments, "split", ready) for n, arguments in mixes.items()}
+            times = interleave({n: our_trial(stack, s, "split") for n, s in sources.items()}, 3)
+        name = f"a mix of 256 {kind}"
+        yield Result(name, times["256"], "3 sources", times["3"], speedup=False, target=2)
 
 
 def far_rows(prefixes: list[Path]) -> Iterator[Result]:

@@ -1,6 +1,6 @@
 """An array or memory map as a table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from ..batches.collate import adopt, detach
 from ..batches.leaves import is_numeric, namer, owned
 from ..core import buffers
 from ..core.types import Array, LeafSpec
-from .base import Table, as_slice, digest, sample_indices
+from .base import Table, as_slice, by_owner, digest, sample_indices
 from .samples import sample_of
 
 # A fingerprint takes in all of an array with up to this many values.
@@ -23,6 +23,11 @@ class ArrayTable(Table):
         self._array = array
         self.size = len(array)
         self.plain = not array.dtype.hasobject
+
+    @classmethod
+    def joined(cls, tables: Sequence[Any]) -> Table | None:
+        spec, *others = {table.row_spec() for table in tables}
+        return None if others or not spec else _JoinedArrays([t._array for t in tables], spec)
 
     def examples(self, indices: Array) -> list[Any]:
         rows = list(self._take(indices))
@@ -72,3 +77,21 @@ class ArrayTable(Table):
         rows = buffers.empty((len(indices), *array.shape[1:]), array.dtype)
         # Only the default mode, "raise", goes through a buffer.
         return array.take(indices, axis=0, out=rows, mode="clip")
+
+
+class _JoinedArrays(Table):
+    """Arrays whose rows are alike, end to end."""
+
+    def __init__(self, arrays: list[Array], spec: LeafSpec) -> None:
+        self._arrays, self._shape, self._dtype = arrays, arrays[0].shape[1:], spec.dtype
+        self._firsts = np.cumsum([0, *map(len, arrays)])
+        self.size = int(self._firsts[-1])
+
+    def examples(self, indices: Array) -> list[Any]:
+        return list(self.batch(indices))
+
+    def batch(self, indices: Array, name: str = "element") -> Array:
+        rows = buffers.empty((len(indices), *self._shape), self._dtype)
+        for owner, places, own in by_owner(self._firsts, indices):
+            rows[places] = self._arrays[owner][own]
+        return rows

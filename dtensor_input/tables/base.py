@@ -2,6 +2,7 @@
 
 import abc
 import hashlib
+import itertools
 import json
 import operator
 from collections.abc import Iterator, Sequence
@@ -134,6 +135,15 @@ def as_slice(indices: Array) -> slice | None:
     if last - first == len(indices) - 1 and (np.diff(indices) == 1).all():
         return slice(first, last + 1)
     return None
+
+
+def by_owner(firsts: Array, indices: Array) -> list[tuple[int, Array, Array]]:
+    """For tables end to end from `firsts`: each one's number, places in `indices` and own rows."""
+    order = indices.argsort()
+    owners = firsts.searchsorted(indices[order], "right") - 1
+    own = indices[order] - firsts[owners]
+    cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(indices)]
+    return [(int(owners[a]), order[a:b], own[a:b]) for a, b in itertools.pairwise(cuts)]
 
 
 def sample_indices(size: int, count: int = 16) -> Array:

@@ -5,13 +5,26 @@ from typing import Any
 
 import numpy as np
 
+from ..core import tree
 from ..core.types import Array
 from .base import Table
+from .columns import ColumnTable
 from .selection import Selection
 
 
 def join(tables: Sequence[Table]) -> Table | None:
-    """Their rows end to end, if they are tables, or slices of tables, of a class that can join."""
+    """Their rows end to end, if each leaf is a table, or a slice of one, of a class that joins."""
+    structures = [table.parts() for table in tables]
+    if len({tuple(tree.names(structure)) for structure in structures}) > 1:
+        return None
+    leaves = [_join(each) for each in zip(*map(tree.flatten, structures), strict=True)]
+    if not all(leaves):
+        return None
+    joined = tree.unflatten(structures[0], leaves)
+    return joined if isinstance(joined, Table) else ColumnTable(joined)
+
+
+def _join(tables: Sequence[Table]) -> Table | None:
     wholes, slices = zip(*map(_unwrap, tables), strict=True)
     if len(set(map(type, wholes))) > 1 or sum(whole.size for whole in wholes) >= 2**62:
         return None

@@ -4,7 +4,6 @@ Saved states rely on a plan's results, so they may never change.
 """
 
 import abc
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from ...core.types import Array
 from ...order.permutation import shuffled
+from ..base import by_owner
 
 # Fewer documents are planned in less time than the cache is worth.
 CACHED_FROM = 1 << 20
@@ -44,14 +44,11 @@ class JoinedPlan(Plan):
         self.rows, self.tokens = int(self._first_rows[-1]), sum(plan.tokens for plan in plans)
 
     def pieces(self, rows: Array) -> Pieces:
-        order = rows.argsort()
-        owners = self._first_rows.searchsorted(rows[order], "right") - 1
-        own = rows[order] - self._first_rows[owners]
-        cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(rows)]
-        parts = (self._plans[owners[a]].pieces(own[a:b]) for a, b in itertools.pairwise(cuts))
+        owners, order, own = zip(*by_owner(self._first_rows, rows), strict=True)
+        parts = [self._plans[owner].pieces(some) for owner, some in zip(owners, own, strict=True)]
         counts, documents, *rest = map(np.concatenate, zip(*parts, strict=True))
-        documents += self._first_documents[owners].repeat(counts)
-        back = order.argsort()
+        documents += self._first_documents[list(owners)].repeat([len(p.sizes) for p in parts])
+        back = np.concatenate(order).argsort()
         places = runs((counts.cumsum() - counts)[back], counts[back])
         return Pieces(counts[back], *(each[places] for each in (documents, *rest)))
 

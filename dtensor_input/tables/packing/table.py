@@ -194,9 +194,8 @@ def _lay_out(
     starts = ends - widths
 
     segments, positions = buffers.empty(shape, np.int32), buffers.empty(shape, np.int32)
-    segments[...] = (
-        runs(np.ones_like(counts), counts).astype(np.int32).repeat(widths).reshape(shape)
-    )
+    numbers = runs(np.ones_like(counts), counts).astype(np.int32)
+    segments[...] = numbers.repeat(widths).reshape(shape)
     origins = (starts % length).astype(np.int32).repeat(widths).reshape(shape)
     np.subtract(np.arange(length, dtype=np.int32), origins, out=positions)
     padding = None if real is None else ~real

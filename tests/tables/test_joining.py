@@ -1,0 +1,33 @@
+"""Tables joined end to end, against each table read by itself."""
+
+import numpy as np
+import pytest
+
+import dtensor_input as di
+from dtensor_input.tables.joining import join
+
+
+def columns(first, count, dtype="<i2", width=2):
+    ids = np.arange(first, first + count)
+    return {"id": ids, "pair": (ids[:, None].repeat(width, 1).astype(dtype), -ids)}
+
+
+def test_arrays_and_slices_of_them_keep_their_rows():
+    tables = [
+        di.select(columns(0, 5), slice(None)),
+        di.select(columns(100, 9, ">i2"), slice(7, 1, -2)),
+        di.select(columns(200, 1), [0]),
+    ]
+    indices = np.random.default_rng(0).integers(9, size=40)
+    ids = np.array([0, 1, 2, 3, 4, 107, 105, 103, 200])[indices]
+    batch = join(tables).batch(indices)
+    assert batch["id"].tolist() == (-batch["pair"][1]).tolist() == ids.tolist()
+    assert batch["pair"][0].tolist() == [[each, each] for each in ids]
+    assert batch["pair"][0].dtype == np.int16
+
+
+@pytest.mark.parametrize(
+    "other", [columns(0, 3, "i4"), columns(0, 3, width=1), {"id": np.arange(3)}, [1, 2, 3]]
+)
+def test_tables_that_differ_are_left_apart(other):
+    assert join([di.select(data, slice(None)) for data in (columns(0, 3), other)]) is None
