@@ -53,6 +53,7 @@ def case_a_checkpoint_of_uneven_files(client):
     dataset, prefix = by_batch(rows, mesh, 16, last_batch="pad"), str(client.folder / "save")
     with dtensor.default_mesh(mesh):
         tf.train.Checkpoint(weight=weight, input=iterator).write(prefix)
+        client.gather("The first client has finished the files.")
         tf.train.Checkpoint(weight=weight, input=dataset).read(prefix).assert_consumed()
     rest = real_rows(client, iterator)
     assert sum(map(len, rest)) == 52 - 16
