@@ -90,7 +90,6 @@ def megatron_batches(prefixes: Sequence[Path], weights: Sequence[float], workers
         sequence_length=LENGTH,
         blend=(list(map(str, prefixes)), list(weights)),
         split="1,0,0",
-        path_to_cache=str(prefixes[0].parent / "megatron"),
         tokenizer=types.SimpleNamespace(
             eod=EOS, eos=EOS, pad=0, vocab_size=EOS + 1, unique_identifiers={}
         ),

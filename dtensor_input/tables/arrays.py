@@ -14,6 +14,8 @@ from .samples import sample_of
 
 # A fingerprint takes in all of an array with up to this many values.
 _SAMPLED_FROM = 1 << 13
+# So many rows of an array are copied one by one faster than they are gathered.
+_FEW = 8
 
 
 class ArrayTable(Table):
@@ -92,6 +94,12 @@ class _JoinedArrays(Table):
 
     def batch(self, indices: Array, name: str = "element") -> Array:
         rows = buffers.empty((len(indices), *self._shape), self._dtype)
-        for owner, places, own in by_owner(self._firsts, indices):
-            rows[places] = self._arrays[owner][own]
+        if len(indices) > _FEW * len(self._arrays):
+            for owner, places, own in by_owner(self._firsts, indices):
+                rows[places] = self._arrays[owner][own]
+            return rows
+        owners = self._firsts.searchsorted(indices, "right") - 1
+        pairs = zip(owners.tolist(), (indices - self._firsts[owners]).tolist(), strict=True)
+        for place, (owner, index) in enumerate(pairs):
+            rows[place] = self._arrays[owner][index]
         return rows

@@ -42,15 +42,29 @@ class JoinedPlan(Plan):
         self._plans, self._first_documents = plans, np.cumsum([0, *documents])
         self._first_rows = np.cumsum([0, *(plan.rows for plan in plans)])
         self.rows, self.tokens = int(self._first_rows[-1]), sum(plan.tokens for plan in plans)
+        # A plan's cost is by the call, so for small corpora all pieces are listed once.
+        self._all = None
+        if self.rows + sum(documents) < CACHED_FROM:
+            listed = self._ask(np.arange(self.rows))
+            self._all = listed, listed.counts.cumsum()
 
     def pieces(self, rows: Array) -> Pieces:
+        return _take(*self._all, rows) if self._all else self._ask(rows)
+
+    def _ask(self, rows: Array) -> Pieces:
         owners, order, own = zip(*by_owner(self._first_rows, rows), strict=True)
         parts = [self._plans[owner].pieces(some) for owner, some in zip(owners, own, strict=True)]
-        counts, documents, *rest = map(np.concatenate, zip(*parts, strict=True))
-        documents += self._first_documents[list(owners)].repeat([len(p.sizes) for p in parts])
-        back = np.concatenate(order).argsort()
-        places = runs((counts.cumsum() - counts)[back], counts[back])
-        return Pieces(counts[back], *(each[places] for each in (documents, *rest)))
+        found = Pieces(*map(np.concatenate, zip(*parts, strict=True)))
+        firsts = self._first_documents[list(owners)].repeat([len(part.sizes) for part in parts])
+        found.documents[:] += firsts
+        return _take(found, found.counts.cumsum(), np.concatenate(order).argsort())
+
+
+def _take(pieces: Pieces, ends: Array, rows: Array) -> Pieces:
+    """Those of some `rows`, given where each row's pieces end."""
+    counts = pieces.counts[rows]
+    places = runs(ends[rows] - counts, counts)
+    return Pieces(counts, *(each[places] for each in pieces[1:]))
 
 
 def runs(starts: Array, counts: Array) -> Array:
