@@ -32,7 +32,7 @@ def once(make: Callable[P, T]) -> Callable[P, T]:
     return get
 
 
-class once_property(Generic[T]):  # noqa: N801
+class once_property(Generic[T]):
     """`once` for an attribute, which is kept in the instance. It leaves no lock there."""
 
     def __init__(self, make: Callable[[Any], T]) -> None:

@@ -12,7 +12,7 @@ from ..mesh.plan import Plan
 from ..pipeline.run import Pipeline
 from . import on_request, rewrite
 from .queues import DeviceQueues, QueuePool, Slices, pool_for
-from .reads import Read, find_reads, passed_on
+from .reads import OPTIONAL, Read, find_reads, passed_on
 from .traced import CANNOT_RETURN, MISFIT, fits
 
 Launch = Callable[[bytes, Sequence[Any], int], Any]
@@ -85,7 +85,7 @@ def _launch(launch: Launch, name: bytes, inputs: Sequence[Any], outputs: int) ->
 def _launch_with_queues(
     launch: Launch, name: bytes, inputs: list[Any], outputs: int, indices: list[int]
 ) -> Any:
-    if passed_on(name, tuple(indices)):
+    if set(passed_on(name, tuple(indices)).values()) - {OPTIONAL}:
         raise TypeError(CANNOT_RETURN)
     # An iterator may come in more than once: passed twice, or passed and captured.
     places: dict[Handle, tuple[int, ...]] = {}

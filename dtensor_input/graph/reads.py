@@ -7,10 +7,11 @@ from .. import _tf
 
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 REQUIRED = {"IteratorGetNext": True, "IteratorGetNextAsOptional": False}
+OPTIONAL = -1
 _NOT_A_VALUE = (
     "This tf.function uses a DTensorDataset's iterator as a value, in {node.op} {node.name!r}. "
-    "DTensor must know which iterator each read takes from, so choose among batches and not among "
-    "iterators: `next(a) if p else next(b)`."
+    "DTensor must see which iterator each read takes from. Read the one that was passed in or "
+    "captured, and choose among batches, not iterators: `next(a) if p else next(b)`."
 )
 
 
@@ -42,18 +43,26 @@ def find_reads(function: str | bytes, arguments: tuple[int, ...]) -> tuple[Read,
 
 @functools.lru_cache(maxsize=4096)
 def passed_on(function: str | bytes, arguments: tuple[int, ...]) -> dict[int, int]:
-    """Which of the function's results is which of these iterators.
+    """Which of the function's results is which of these iterators, or an `OPTIONAL` read from one.
 
-    Raises if only running could tell, on which DTensor's compiler would crash.
+    DTensor finds a batch's layouts only where a read takes an input of its function directly, and
+    crashes otherwise. So this raises if what an op has passed on is used again.
     """
     definition = _tf.function.function_def(function)
     signature = definition.signature
     names = {signature.input_arg[argument].name: argument for argument in arguments}
+    makers: dict[str, Any] = {}
     for node in definition.node_def:
         given = {index: names[name] for index, name in enumerate(node.input) if name in names}
-        if given and node.op not in REQUIRED:
-            for output, index in _through(node, tuple(given)).items():
-                names[f"{node.name}:output:{output}"] = given[index]
+        if not given:
+            continue
+        if node.op != "Identity" and (used := makers.keys() & node.input):
+            raise TypeError(_NOT_A_VALUE.format(node=makers[min(used)]))
+        if node.op == "IteratorGetNextAsOptional":
+            names[f"{node.name}:optional:0"] = OPTIONAL
+        for output, index in _through(node, tuple(given)).items():
+            name = f"{node.name}:output:{output}"
+            names[name], makers[name] = given.get(index, OPTIONAL), node
     results = enumerate(definition.ret[output.name] for output in signature.output_arg)
     return {index: names[name] for index, name in results if name in names}
 
@@ -61,6 +70,8 @@ def passed_on(function: str | bytes, arguments: tuple[int, ...]) -> dict[int, in
 def _through(node: Any, inputs: tuple[int, ...]) -> dict[int, int]:
     """Which of a node's outputs is which of these inputs."""
     same = dict(zip(inputs, inputs, strict=True))
+    if node.op in (*REQUIRED, "OptionalHasValue", "OptionalGetValue"):
+        return {}
     if node.op in ("Identity", "IdentityN"):
         return same
     if node.op in _CALLS:

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import simulated_gpu
 from tests.support.commands import free_ports
 from tests.support.forked import Process
 from tests.support.oracle import dtensor, wait_until
@@ -106,7 +107,14 @@ def on_clients(module_name, count, **environment):
 
 
 def main(module_name, folder, names):
-    dtensor.initialize_accelerator_system("CPU", num_logical_cpu_devices=4)
+    if not (gpus := int(os.environ.get("SIMULATED_GPUS", 0))):
+        dtensor.initialize_accelerator_system("CPU", num_logical_cpu_devices=4)
+    else:
+        simulated_gpu.load(gpus)
+        if dtensor.num_clients() > 1:
+            dtensor.initialize_accelerator_system("GPU")
+        else:
+            del os.environ["DTENSOR_JOBS"]  # as a script that only calls create_mesh
     module = importlib.import_module(module_name)
     warnings.simplefilter("error")
     meeting = Client(folder / "meeting")

@@ -4,11 +4,12 @@ TensorFlow places ops on them, and copies to and from them, as it does with real
 only the kernels that compute nothing on a device (Identity, Send and Recv, control flow, int32
 arithmetic), and no asynchronous streams. So they prove placement, never speed.
 
-A process gets them by importing TensorFlow with `environment(count)` among its variables.
+A process gets them from `load(count)`, or by starting with `environment(count)`.
 """
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import importlib.util
 import os
@@ -21,6 +22,7 @@ _CACHE = Path(__file__).parent / "__pycache__"
 _VARIABLE = "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
 
 
+@functools.cache
 def _build():
     root = Path(importlib.util.find_spec("tensorflow").origin).parent
     version = f"{root} {root.stat().st_mtime_ns}".encode() + _SOURCE.read_bytes()
@@ -41,8 +43,16 @@ def environment(count):
     return {_VARIABLE: str(_build()), "SIMULATED_GPUS": str(count), "CUDA_VISIBLE_DEVICES": ""}
 
 
+def load(count):
+    """Gives this process `count` simulated GPUs. It must come before any TensorFlow op."""
+    from tensorflow.python.framework import load_library
+
+    os.environ.update(environment(count))
+    load_library.load_pluggable_device_library(os.environ.pop(_VARIABLE))
+
+
 def _variable(name):
-    return ctypes.c_long.in_dll(ctypes.CDLL(os.environ[_VARIABLE]), name)
+    return ctypes.c_long.in_dll(ctypes.CDLL(_build()), name)
 
 
 def counter(name):
