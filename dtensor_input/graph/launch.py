@@ -12,7 +12,7 @@ from ..mesh.plan import Plan
 from ..pipeline.run import Pipeline
 from . import on_request, rewrite
 from .queues import DeviceQueues, QueuePool, Slices, pool_for
-from .reads import OPTIONAL, Read, find_reads, passed_on
+from .reads import OPTIONAL, Read, check_branches_come_last, find_reads, passed_on
 from .traced import CANNOT_RETURN, MISFIT, fits
 
 Launch = Callable[[bytes, Sequence[Any], int], Any]
@@ -23,6 +23,7 @@ class Handle:
 
     def __init__(self, plan: Plan, pipeline: Pipeline, owner: Callable[[], Any]) -> None:
         self.pipeline, self.owner = pipeline, owner
+        self.on_gpus = plan.placement.mesh.device_type() == "GPU"
         self._specs = tuple(plan.specs)
         self._layouts = tuple(layout.to_string() for layout in plan.layouts)
         self._packers = list(map(_packer, plan.layouts, plan.specs))
@@ -93,6 +94,12 @@ def _launch_with_queues(
         handle = inputs[index]._dtensor_input
         places[handle] = (*places.get(handle, ()), index)
     reads = {handle: _reads(name, own) for handle, own in places.items()}
+    if None in reads.values():
+        # A branch that is kept whole takes int32 tensors in a GPU's memory for the host's.
+        if any(handle.on_gpus for handle in reads):
+            check_branches_come_last(name)
+        else:
+            name = rewrite.in_order(name) or name
     leases: dict[int, tuple[QueuePool, DeviceQueues]] = {}
     asking = []
     try:
@@ -114,8 +121,6 @@ def _launch_with_queues(
             pool.give_back(queues)
         raise
     try:
-        if asking:
-            name = rewrite.in_order(name) or name
         name = rewrite.copy_for(name, tuple(leases[index][0] for index in indices))
         call = functools.partial(rewrite.launch_retrying, launch, name, inputs, outputs)
         return on_request.run(call, asking) if asking else call()

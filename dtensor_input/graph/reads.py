@@ -81,9 +81,28 @@ def _through(node: Any, inputs: tuple[int, ...]) -> dict[int, int]:
         if passed_on(node.attr["body"].func.name, inputs) == same:
             return same
     elif node.op.endswith(("If", "Case")):
-        branches = [
-            f for attr in node.attr.values() for f in (attr.func, *attr.list.func) if f.name
-        ]
-        if not any(passed_on(f.name, tuple(index - 1 for index in inputs)) for f in branches):
+        if not any(passed_on(name, tuple(index - 1 for index in inputs)) for name in _called(node)):
             return {}
     raise TypeError(_NOT_A_VALUE.format(node=node))
+
+
+def _called(node: Any) -> list[str]:
+    return [f.name for attr in node.attr.values() for f in (attr.func, *attr.list.func) if f.name]
+
+
+@functools.lru_cache(maxsize=4096)
+def check_branches_come_last(function: str | bytes) -> tuple[bool, bool]:
+    """Raises if a read may follow one in a branch. Else: whether it reads, and does so in one."""
+    reads = branched = False
+    for node in _tf.function.function_def(function).node_def:
+        inner = [check_branches_come_last(name) for name in _called(node)]
+        here = node.op in REQUIRED or any(found for found, _ in inner)
+        in_branch = (here and node.op.endswith("If")) or any(found for _, found in inner)
+        if (here and branched) or (in_branch and node.op.endswith("While")):
+            raise TypeError(
+                "On a GPU mesh, a read in a branch must be the last of its tf.function, and not in "
+                "a loop: DTensor would let the devices take their batches in different orders. "
+                "Read before the branch, or make the choice in Python."
+            )
+        reads, branched = reads or here, branched or in_branch
+    return reads, branched

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dtensor_input import DTensorDataset, to_numpy
+from dtensor_input import DTensorDataset, IndexedDataset, to_numpy
 from dtensor_input.graph.queues import DeviceQueues
 from tests.mesh.test_slices import Dataset, by_batch
 from tests.pipeline.test_iteration import calling
-from tests.support.oracle import assert_holds, dtensor, layout, rows_of, start_script
+from tests.support.forked import Process
+from tests.support.oracle import assert_holds, dtensor, layout, rows_of
 
 read = tf.function(lambda iterator: next(iterator))
 
@@ -302,30 +303,102 @@ def test_a_loop_whose_result_has_an_unknown_shape(mesh):
     assert to_numpy(last(iter(dataset)))[-1].tolist() == list(range(7))
 
 
-def test_printing_a_pending_result_does_not_deadlock():
-    process = start_script(
-        """
-        import time
-        import tensorflow as tf
-        import dtensor_input
+def test_printing_a_pending_result_does_not_deadlock(tmp_path):
+    script = """
+import time
+import tensorflow as tf
+import dtensor_input
 
-        mesh = dtensor_input.testing.cpu_mesh(batch=4)
-        slow = lambda: (time.sleep(0.02) or row for row in range(16))
-        source = tf.data.Dataset.from_generator(slow, output_signature=tf.TensorSpec([], tf.int32))
-        dataset = dtensor_input.DTensorDataset(
-            source, mesh=mesh, global_batch_size=4, batch_dim="batch", prefetch=0
-        )
-        step, iterator = tf.function(lambda it: tf.reduce_sum(next(it))), iter(dataset)
+mesh = dtensor_input.testing.cpu_mesh(batch=4)
+slow = lambda: (time.sleep(0.02) or row for row in range(16))
+source = tf.data.Dataset.from_generator(slow, output_signature=tf.TensorSpec([], tf.int32))
+dataset = dtensor_input.DTensorDataset(
+    source, mesh=mesh, global_batch_size=4, batch_dim="batch", prefetch=0
+)
+step, iterator = tf.function(lambda it: tf.reduce_sum(next(it))), iter(dataset)
+for expected in (22, 54):
+    str(step(iterator))
+    assert tf.experimental.dtensor.unpack(step(iterator))[0].numpy() == expected
+"""
+    with Process(["-c", script], tmp_path / "log") as process:
+        assert process.wait(120) == 0, (tmp_path / "log").read_text()
+
+
+def swapped(x, y, _):
+    for _ in tf.range(3):
+        x, y = y, x
+    return next(x)
+
+
+def after_a_loop(x, y, _):
+    return next(tf.while_loop(lambda n, _: n < 2, lambda n, it: (n + 1, it), (0, x))[1])
+
+
+def chosen(x, y, p):
+    return next(x if p else y)
+
+
+def chosen_optional(x, y, p):
+    return tf.cond(p, x.get_next_as_optional, y.get_next_as_optional).get_value()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        chosen,
+        swapped,
+        after_a_loop,
+        chosen_optional,
+        lambda *arguments: tf.function(chosen)(*arguments),
+        lambda x, y, p: next(tf.switch_case(tf.cast(p, tf.int32), [lambda: x, lambda: y])),
+        lambda x, y, p: next(tf.function(lambda it: it)(x)),
+        lambda x, y, p: next(tf.nest.map_structure(tf.identity, x, expand_composites=True)),
+        lambda x, y, p: Dataset.range(1).map(lambda _: next(x)).get_single_element(),
+    ],
+)
+def test_an_iterator_used_as_a_value_is_refused_and_loses_nothing(mesh, function):
+    x, y = (iter(by_batch(Dataset.range(8), mesh, 4)) for _ in range(2))
+    spec = tf.data.IteratorSpec(x.element_spec)
+    for signature in (None, [spec, spec, tf.TensorSpec([], tf.bool)]):
+        with pytest.raises(TypeError, match=r"as a value|this optional itself"):
+            tf.function(function, input_signature=signature)(x, y, tf.constant(False))
+    assert (x.step, y.step) == (0, 0)
+
+
+def test_choosing_among_batches_reads_only_the_chosen(mesh):
+    x, y = (iter(by_batch(Dataset.range(start, 99), mesh, 4)) for start in (0, 8))
+    choose = tf.function(lambda p: tf.cond(p, x.get_next, y.get_next))
+    found = [choose(tf.constant(p)) for p in (False, True, False)]
+    assert rows_of(found) == [[8, 9, 10, 11], [0, 1, 2, 3], [12, 13, 14, 15]]
+
+
+@pytest.mark.parametrize("error", [StopIteration(), tf.errors.OutOfRangeError(None, None, "gone")])
+def test_a_transforms_error_does_not_pass_for_the_end(mesh, error):
+    def transform(row):
+        if row == 5:
+            raise error
+        return row
+
+    dataset = by_batch(IndexedDataset(np.arange(12), transform=transform), mesh, 4)
+    for function in (read, total, tf.function(lambda it: it.get_next_as_optional().has_value())):
+        iterator = iter(dataset)
+        next(iterator)
         for _ in range(2):
-            str(step(iterator))
-            print(tf.experimental.dtensor.unpack(step(iterator))[0].numpy())
-        """
-    )
-    with process:
-        try:
-            assert process.communicate(timeout=120)[0].split() == ["22", "54"]
-        finally:
-            process.kill()
+            with pytest.raises(tf.errors.UnknownError, match=type(error).__name__):
+                function(iterator)
+        assert iterator.step == 1
+
+
+def test_skipping_after_a_call_that_looked_ahead(mesh):
+    five = tf.function(lambda it: [next(it) for _ in range(5)])
+    for source in (Dataset.range(20), IndexedDataset(np.arange(20))):
+        iterator = iter(by_batch(source, mesh, 4))
+        read(iterator)
+        with pytest.raises(tf.errors.OutOfRangeError):
+            five(iterator)
+        iterator.skip(2)
+        assert (rows_of([read(iterator)]), iterator.stats()["steps"]) == ([[12, 13, 14, 15]], 2)
+    assert [origin.index for origin in iterator.origins()] == [12, 13, 14, 15]
 
 
 def test_misuse_is_refused(mesh):

@@ -92,10 +92,24 @@ def case_loops_and_branches(_):
     @tf.function
     def some(iterator, steps):
         result = next(iterator)
-        for step in tf.range(steps):
-            if step != 1:
-                result += next(iterator)
+        for _ in tf.range(steps - 2):
+            result += next(iterator)
+        if steps > 2:
+            result += next(iterator)
         return result
+
+    @tf.function
+    def branch_in_a_loop(iterator):
+        for step in tf.range(3):
+            if step != 1:
+                next(iterator)
+
+    @tf.function
+    def read_after_a_branch(iterator):
+        batch = next(iterator)
+        if tf.size(batch) > 2:
+            batch = next(iterator)
+        return batch, next(iterator)
 
     dataset, steps = ids(), IDS.reshape(6, 4)
     for _ in range(2):
@@ -103,6 +117,10 @@ def case_loops_and_branches(_):
         iterator = iter(dataset)
         assert_holds(some(iterator, tf.constant(3)), steps[:3].sum(0))
         assert_holds(next(iterator), steps[3])
+        for function in (branch_in_a_loop, read_after_a_branch):
+            with pytest.raises(TypeError, match="Read before the branch"):
+                function(iterator)
+        assert_holds(some(iterator, tf.constant(2)), steps[4])
         with pytest.raises(tf.errors.OutOfRangeError):
             some(iterator, tf.constant(4))
 

@@ -1,5 +1,6 @@
 """Epochs, position, prefetch, errors and closing, read eagerly."""
 
+import concurrent.futures
 import itertools
 import signal
 import subprocess
@@ -11,10 +12,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dtensor_input import InputError, to_numpy
+from dtensor_input import InputError, StreamDataset, to_numpy
 from dtensor_input.pipeline import run as pipeline
 from tests.mesh.test_slices import Dataset, by_batch
-from tests.support.oracle import ROOT, dtensor, rows_of, start_script, wait_until
+from tests.support.forked import Process
+from tests.support.oracle import ROOT, dtensor, rows_of, wait_until
 
 
 def calling(function, dataset):
@@ -165,39 +167,88 @@ def test_ctrl_c_in_a_read_loses_nothing(mesh):
 
 
 @pytest.mark.parametrize("ending", ["close", "leave"])
-def test_leaving_an_endless_source_exits_cleanly(ending):
-    process = start_script(
-        """
-        import itertools, sys, time
-        import tensorflow as tf
-        import dtensor_input
+def test_leaving_an_endless_source_exits_cleanly(ending, tmp_path):
+    script = """
+import itertools, sys, time
+import tensorflow as tf
+import dtensor_input
 
-        def rows():
-            for row in itertools.count():
-                time.sleep(0.002)
-                yield row
+def rows():
+    for row in itertools.count():
+        time.sleep(0.002)
+        yield row
 
-        mesh = dtensor_input.testing.cpu_mesh(batch=4)
-        source = tf.data.Dataset.from_generator(rows, output_signature=tf.TensorSpec([], tf.int32))
-        dataset = dtensor_input.DTensorDataset(
-            source.prefetch(50), mesh=mesh, global_batch_size=8, batch_dim="batch"
-        )
-        iterator = iter(dataset)
-        step = tf.function(lambda it: tf.reduce_sum(next(it)))
-        for _ in range(5):
-            next(iterator), step(iterator)
-        if sys.argv[1] == "close":
-            dataset.close()
-        print("leaving", flush=True)
-        """,
-        ending,
-    )
-    with process:
-        try:
-            assert process.stdout.readline() == "leaving\n"
-            assert process.wait(5) == 0
-        finally:
-            process.kill()
+mesh = dtensor_input.testing.cpu_mesh(batch=4)
+source = tf.data.Dataset.from_generator(rows, output_signature=tf.TensorSpec([], tf.int32))
+dataset = dtensor_input.DTensorDataset(
+    source.prefetch(50), mesh=mesh, global_batch_size=8, batch_dim="batch"
+)
+iterator = iter(dataset)
+step = tf.function(lambda it: tf.reduce_sum(next(it)))
+for _ in range(5):
+    next(iterator), step(iterator)
+if sys.argv[1] == "close":
+    dataset.close()
+print("leaving", flush=True)
+"""
+    log = tmp_path / "log"
+    with Process(["-c", script, ending], log) as process:
+        wait_until(lambda: "leaving" in log.read_text(), 120)
+        assert process.wait(5) == 0, log.read_text()
+
+
+def test_first_use_from_two_threads(tmp_path):
+    script = """
+import tensorflow as tf
+import dtensor_input as di
+
+options = {"mesh": di.testing.cpu_mesh(batch=2), "global_batch_size": 4, "batch_dim": "batch"}
+for dtype in ("int64", "int32", "uint8", "int16", "float32", "float64"):
+    rows = tf.data.Dataset.range(8).map(lambda row: tf.cast(row, dtype))
+    both = [di.DTensorDataset(rows, **options) for _ in range(2)]
+    found = [[batch.tolist() for batch in di.to_numpy(pair)] for pair in zip(*both)]
+    assert found == [[[0, 1, 2, 3]] * 2, [[4, 5, 6, 7]] * 2]
+"""
+    with Process(["-c", script], tmp_path / "log") as process:
+        assert process.wait(120) == 0, (tmp_path / "log").read_text()
+
+
+def test_threads_may_share_an_iterator(mesh):
+    iterator = iter(by_batch(Dataset.range(400), mesh, 4, prefetch=0))
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        taken = list(pool.map(list, [iterator] * 3, timeout=60))
+    assert sorted(rows_of(itertools.chain(*taken))) == np.arange(400).reshape(-1, 4).tolist()
+
+
+@pytest.mark.parametrize("kind", ["tf.data", "stream"])
+def test_skipping_by_reading(mesh, kind):
+    source = Dataset.range(24) if kind == "tf.data" else StreamDataset([range(24)])
+    iterator, loaded = (iter(by_batch(source, mesh, 4)) for _ in range(2))
+    next(iterator)
+    iterator.skip(0)
+    iterator.skip(3)
+    loaded.load_state_dict(iterator.state_dict())
+    assert rows_of([next(iterator), next(loaded)]) == [[16, 17, 18, 19]] * 2
+    with pytest.raises(TypeError, match="needs an IndexedDataset"):
+        iterator.origins()
+    with pytest.raises(ValueError, match="steps must be at least 0"):
+        iterator.skip(-1)
+    iterator.skip(99)
+    assert (iterator.step, list(iterator)) == (6, [])
+
+
+def test_stats_after_a_reset_cover_only_what_follows(mesh):
+    slow_start = calling(lambda row: time.sleep(0.1 * (row == 0)), Dataset.range(20))
+    iterator = iter(by_batch(slow_start, mesh, 4, prefetch=0))
+    next(iterator), next(iterator)
+    began, first = time.perf_counter(), iterator.stats(reset=True)
+    assert (first["steps"], first["wait_seconds"] >= 0.1) == (2, True)
+    assert iterator.stats()["waited_for"] == {}
+    list(iterator)
+    rest = iterator.stats(reset=True)
+    assert (rest["steps"], rest["rows"]) == (3, 12)
+    assert rest["wait_ms"]["max"] / 1e3 <= rest["seconds"] <= time.perf_counter() - began
+    assert (iterator.stats()["steps"], iterator.stats()["seconds"]) == (0, 0)
 
 
 def test_import_leaves_tensorflow_alone():
