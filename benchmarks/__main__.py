@@ -15,6 +15,7 @@ from .harness import HEADINGS, Result, show
 
 NAMES = (
     "one_client",
+    "accelerator",
     "cluster",
     "agreement",
     "python_sources",

@@ -81,7 +81,8 @@ def _through(node: Any, inputs: tuple[int, ...]) -> dict[int, int]:
         if passed_on(node.attr["body"].func.name, inputs) == same:
             return same
     elif node.op.endswith(("If", "Case")):
-        if not any(passed_on(name, tuple(index - 1 for index in inputs)) for name in _called(node)):
+        after_the_choice = tuple(index - 1 for index in inputs)
+        if not any(passed_on(name, after_the_choice) for name in _called(node)):
             return {}
     raise TypeError(_NOT_A_VALUE.format(node=node))
 
