@@ -1,13 +1,13 @@
 """A tf.data pipeline as a tree of stages."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, structured_function
 
+from ..core.once import once_property
 from . import nodes
 from .data import tiny_shuffle, to_graph
 from .nodes import Node
@@ -80,7 +80,7 @@ class Stage:
     def graphs(self) -> list[tf.Graph]:
         return [function.graph for function in self._functions]
 
-    @functools.cached_property
+    @once_property
     def nodes(self) -> list[Node]:
         """The ops of the stage's functions."""
         found: list[Node] = []
@@ -96,7 +96,7 @@ class Stage:
         held += self.tensors
         return [v for t in held if t.dtype == tf.variant for v in tf.unstack(tf.reshape(t, [-1]))]
 
-    @functools.cached_property
+    @once_property
     def hidden(self) -> list[Node]:
         """The ops of `variants`."""
         found: list[Node] = []
@@ -113,7 +113,7 @@ class Stage:
                 found += nodes.in_graph(type(graph).FromString(graph.SerializeToString()))
         return found
 
-    @functools.cached_property
+    @once_property
     def hidden_shuffles(self) -> list["Stage"]:
         """Stand-ins for the reshuffles in `variants`."""
         found = []

@@ -18,6 +18,7 @@ import fsspec.utils
 
 from ..core import background
 from ..core.errors import InputError
+from ..core.once import once
 from .files import File, Range
 
 T = TypeVar("T")
@@ -297,7 +298,7 @@ def _is_final(error: Exception) -> bool:
     return isinstance(error, final) or "Credentials" in type(error).__name__
 
 
-@functools.cache
+@once
 def _threads(pid: int) -> background.Executor:
     return background.Executor(_THREADS, "dtensor-input-store")
 

@@ -6,7 +6,6 @@ whole process's malloc, which slows every large allocation afterwards.
 
 import atexit
 import contextlib
-import functools
 import threading
 import time
 import weakref
@@ -18,6 +17,7 @@ import tensorflow as tf
 
 from ..batches.leaves import clean_bools, values_of
 from ..core.errors import InputError, check_int
+from ..core.once import once
 from ..core.types import INFINITE, Array, Json
 from ..sources.indexed.source import TableReader, TableSource
 
@@ -177,7 +177,7 @@ def as_tf_dataset(
     return dataset
 
 
-@functools.cache
+@once
 def _with_epochs(base: Any) -> type:
     class EpochDataset(base):
         def set_epoch(self, epoch: int) -> None:

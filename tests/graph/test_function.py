@@ -374,7 +374,7 @@ def test_choosing_among_batches_reads_only_the_chosen(mesh):
 
 @pytest.mark.parametrize("error", [StopIteration(), tf.errors.OutOfRangeError(None, None, "gone")])
 def test_a_transforms_error_does_not_pass_for_the_end(mesh, error):
-    def transform(row):
+    def transform(row, _):
         if row == 5:
             raise error
         return row

@@ -124,7 +124,7 @@ def case_loops_and_branches(_):
         with pytest.raises(tf.errors.OutOfRangeError):
             some(iterator, tf.constant(4))
 
-    def fails(row):
+    def fails(row, _):
         if row == 9:
             raise tf.errors.OutOfRangeError(None, None, "no such row")
         return row
@@ -151,7 +151,7 @@ def case_every_source_resumes(client):
             IDS[::2],
         ),
         (
-            di.IndexedDataset(IDS[:12], transform=lambda row: (tf.constant(2.0) * row).numpy()),
+            di.IndexedDataset(IDS[:12], transform=lambda row, _: (tf.constant(2.0) * row).numpy()),
             IDS[::2],
         ),
         (di.StreamDataset([range(5), range(5, 12)]), range(12)),

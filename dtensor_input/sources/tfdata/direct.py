@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from ... import _tf
 from ...core.errors import InputError
+from ...core.once import once
 from ...core.types import Array, Json
 from ...state import values
 from ...state.format import Saved
@@ -41,7 +42,7 @@ class _Copy:
             options = tf.data.Options()
             options.experimental_symbolic_checkpoint = False
             dataset = dataset.with_options(options)
-        self.build = functools.cache(functools.partial(build, dataset))
+        self.build = once(functools.partial(build, dataset))
         self.seeds = seeds
 
 

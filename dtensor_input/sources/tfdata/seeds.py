@@ -6,7 +6,6 @@ tf.data would have made by then. The only way in is to restore an iterator over 
 """
 
 import dataclasses
-import functools
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from ... import _tf
+from ...core.once import once_property
 from . import traits
 
 _DRAWS_PER_PASS = 2
@@ -27,7 +27,7 @@ class _Generator:
     repeated: bool = False  # so that only looking tells how many passes were made
     _window: Any = None
 
-    @functools.cached_property
+    @once_property
     def _template(self) -> bytes:
         # A shuffle's own state would be as long as its buffer.
         shuffle = self.stage.kind == "Shuffle"

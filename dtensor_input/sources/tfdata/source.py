@@ -12,6 +12,7 @@ from ... import _tf
 from ...config.service import TFDataServiceConfig
 from ...core import tree
 from ...core.errors import check_int
+from ...core.once import once, once_property
 from ...core.types import INFINITE, UNKNOWN, Array, Json
 from ...mesh.plan import Placement
 from ...sharding.assignment import Assignment
@@ -101,7 +102,7 @@ class TfDataSource(Source):
             # While one is written, a load reads again, and so must be able to repeat the order.
             division = seeded(division, root, seed)
         common, already_batched = division.common, self._placement.options.already_batched
-        order = functools.cache(
+        order = once(
             lambda: order_facts(
                 division.dataset if common is None else common, root, already_batched
             )
@@ -158,7 +159,7 @@ class TfDataSource(Source):
     def hints(self) -> dict[str, Json]:
         return {"the data's fingerprint": self._fingerprint}
 
-    @functools.cached_property
+    @once_property
     def _fingerprint(self) -> str | None:
         compared = self._whole and self._assignment.check_data
         return contents.in_any_order(self._root) if compared else None

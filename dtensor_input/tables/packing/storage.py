@@ -1,11 +1,11 @@
 """Where the arrays that packing works out are kept."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 from ...cache.arrays import CachedArrays, Make
 from ...cache.progress import Progress
+from ...core.once import once_property
 from ...core.types import Array
 from ..base import Table
 
@@ -29,7 +29,7 @@ class Stored:
             with Progress(f"Making {what}", 1) as progress:
                 self.arrays = make(progress.advance)
 
-    @functools.cached_property
+    @once_property
     def arrays(self) -> Mapping[str, Array]:
         assert self._cached
         arrays = self._cached.load()

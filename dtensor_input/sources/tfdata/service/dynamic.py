@@ -5,7 +5,6 @@ numbers what it makes and ends with its totals, and the clients add up what arri
 """
 
 import collections
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -16,6 +15,7 @@ import tensorflow as tf
 
 from .... import _tf
 from ....config.service import TFDataServiceConfig
+from ....core.once import once_property
 from ....core.types import INFINITE, UNKNOWN, Array, Json
 from ....sharding.assignment import Assignment
 from ....state.format import Saved
@@ -77,7 +77,7 @@ class DynamicRoute:
             return self._unseeded, f"{self.stamp:x}-later"
         return self._parcels, f"{self.stamp:x}"
 
-    @functools.cached_property
+    @once_property
     def _unseeded(self) -> tf.data.Dataset:
         return rewrite.unseeded(self._parcels)
 

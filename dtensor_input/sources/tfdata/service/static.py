@@ -6,7 +6,6 @@ epoch that does not follow the last one needs a new job, which first runs throug
 
 import contextlib
 import dataclasses
-import functools
 import secrets
 import threading
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from .... import _tf
 from ....config.service import TFDataServiceConfig
 from ....core import background
 from ....core.errors import InputError
+from ....core.once import once_property
 from ....core.types import INFINITE, Array, Json
 from ....sharding.assignment import Assignment
 from ....state.format import Saved
@@ -84,7 +84,7 @@ class StaticRoute:
         name = f"{connection.config.job_name}-{secrets.token_hex(8)}"
         return Batches(connection.job(self._epochs, dataset_id, name, dynamic=False)), dataset_id
 
-    @functools.cached_property
+    @once_property
     def _epochs(self) -> tf.data.Dataset:
         """Flat tuples: the batch, whether it is only a marker, and the stamp."""
         batches, path, stamp, warm_up = self._batches, self._first_epoch, self.stamp, self._warm_up
