@@ -19,6 +19,7 @@ from .plan import JoinedPlan, Pieces, Plan, runs
 from .split import SplitPlan
 
 _ADDED = ("segment_ids", "positions")
+_NOWHERE = np.zeros(0, np.int64)
 
 
 def pack(
@@ -181,42 +182,36 @@ def _lay_out(
 ) -> dict[Any, Array]:
     counts, _, _, sizes, last = pieces
     shape = len(counts), length
-    ends = sizes.cumsum()
-    # Each piece's start in the flat batch, and its width up to the next: padding goes with it.
-    widths, real = sizes, None
-    if ends[-1] < len(counts) * length:
+    # Places are counted through the flat batch. A row's last piece spans its padding too.
+    widths, padding, closes = sizes, _NOWHERE, _NOWHERE
+    if sizes.sum() < len(counts) * length:
         finals = counts.cumsum() - 1
-        filled = np.add.reduceat(sizes, finals + 1 - counts)
+        spare = length - np.add.reduceat(sizes, finals + 1 - counts)
         widths = sizes.copy()
-        widths[finals] += length - filled
-        ends = widths.cumsum()
-        real = np.arange(length, dtype=np.int32) < filled.astype(np.int32)[:, None]
-    starts = ends - widths
+        widths[finals] += spare
+        padding = runs(np.arange(1, len(counts) + 1) * length - spare, spare)
+    starts = widths.cumsum() - widths
+    if columns[0].eos is not None:
+        closes = (starts + sizes - 1)[last]
 
     segments, positions = buffers.empty(shape, np.int32), buffers.empty(shape, np.int32)
     numbers = runs(np.ones_like(counts), counts).astype(np.int32)
     segments[...] = numbers.repeat(widths).reshape(shape)
-    origins = (starts % length).astype(np.int32).repeat(widths).reshape(shape)
-    np.subtract(np.arange(length, dtype=np.int32), origins, out=positions)
-    padding = None if real is None else ~real
-    if padding is not None:
-        segments[padding] = positions[padding] = 0
+    positions[...] = (-(starts % length)).astype(np.int32).repeat(widths).reshape(shape)
+    positions += np.arange(length, dtype=np.int32)
+    segments.put(padding, 0)
+    positions.put(padding, 0)
 
-    closes = None
-    if columns[0].eos is not None:
-        closes = (starts + sizes - 1)[last]
-        real = np.ones(shape, bool) if real is None else real
-        real.put(closes, False)
+    read: Any = ...
+    if len(padding) or len(closes):
+        read = np.ones(len(counts) * length, bool)
+        read[padding] = read[closes] = False
     batch = {}
     for column, array in zip(columns, values, strict=True):
         rows = batch[column.name] = buffers.empty(shape, column.dtype)
-        if real is None:
-            rows[...] = array.reshape(shape)
-        else:
-            rows[real] = array
-        if padding is not None:
-            rows[padding] = column.padding
-        if closes is not None:
+        rows.reshape(-1)[read] = array
+        rows.put(padding, column.padding)
+        if len(closes):
             rows.put(closes, column.eos)
     return {**batch, "segment_ids": segments, "positions": positions}
 
