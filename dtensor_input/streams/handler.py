@@ -151,7 +151,7 @@ class ShardHandler:
             )
         try:
             changes = cursor.changes()
-        except Exception as error:
+        except BaseException as error:
             raise blame(error, f"state_dict() of shard {request.shard}")  # noqa: B904
         leaves = self._collate(examples, current.signature, namer(request.shard, request.rows))
         return Batch(leaves, changes, None if cursor.has_state else fingerprint(leaves), head)
@@ -174,7 +174,7 @@ class ShardHandler:
         shard = self._shards[request.shard]
         try:
             cursor = shard.begin(start.epoch, start.position, self._count, stream)
-        except Exception as error:
+        except BaseException as error:
             where = f"shard {request.shard}, on opening it at row {request.rows}"
             raise blame(error, where)  # noqa: B904
         origin = start.position.origin
@@ -187,7 +187,7 @@ class ShardHandler:
                 return cursor.take(self._count)
             cursor.skip(self._count)
             return []
-        except Exception as error:
+        except BaseException as error:
             raise blame(error, namer(shard, cursor.rows)(0))  # noqa: B904
 
     def _replay(self, request: Take, start: Opening) -> Behind | Mismatch | None:

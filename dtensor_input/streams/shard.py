@@ -63,7 +63,7 @@ class Shard:
             return PassStart({})
         try:
             return PassStart({"shard": delta.snapshot(self.stream.state_dict())})
-        except Exception as error:
+        except BaseException as error:
             raise blame(error, f"state_dict() of shard {self.index}")  # noqa: B904
 
     def peek(self, count: int) -> list[Any]:

@@ -44,6 +44,11 @@ class Position(NamedTuple):
     leftover: int | None = None  # the rows that followed, once the shard has ended
 
     @property
+    def is_read_again(self) -> bool:
+        """Whether a load comes here by reading from the first row."""
+        return not self.state and bool(self.rows or self.leftover)
+
+    @property
     def base(self) -> State:
         """The snapshot that the next changes apply to."""
         return self.state if self.rows else self.origin.state

@@ -30,11 +30,11 @@ class HeadCheck:
         positions, changed = list(progress.positions), []
         shards = self._group.shards
         try:
+            # A shard that is read again is checked then, by its last batch.
             asked = [
                 (place, head, self._ask(shards[place], head))
                 for place, position in enumerate(positions)
-                # A shard that is read again is checked by its last batch.
-                if (head := position.origin.head) and not position.fingerprint
+                if (head := position.origin.head) and not position.is_read_again
                 if (head.epoch, head.digests) != shards[place].peeked_head
             ]
             for place, head, future in asked:

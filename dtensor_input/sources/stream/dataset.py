@@ -1,6 +1,5 @@
 """Streams of examples, in shards, as a source for DTensorDataset."""
 
-import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,7 +17,6 @@ from ...streams.handler import ShardHandler, namer
 from ...streams.shard import Shard, has_state
 from ...streams.state import PassRecord, Position, Progress
 from ...workers.driver import make_pool
-from ...workers.inline import run_here
 from ..base import PythonDataset, Reader, Source
 from .check import HeadCheck
 from .reader import ShardSet, StreamReader
@@ -116,7 +114,7 @@ class _StreamSource(Source):
                 f"groups, and each needs one of its own. Split the data into {groups} or more."
             )
         shards, count = self._all[assignment.group :: groups], len(assignment.rows)
-        first = {s.index: run_here(Shard.first_origin, s, f"shard {s.index}") for s in shards}
+        first = {shard.index: shard.first_origin() for shard in shards}
         self._record: PassRecord | None = None
         self._assignment = assignment
         self._tokens = itertools.count()
@@ -129,8 +127,7 @@ class _StreamSource(Source):
             if dataset._declared is not None:
                 signature = Signature.declared(dataset._declared, assignment)
             else:
-                infer = functools.partial(_infer, dataset._collator, assignment)
-                signature = run_here(infer, [*shards, *self._all], "the first batch")
+                signature = _infer([*shards, *self._all], dataset._collator, assignment)
         except BaseException:
             pool.close()
             raise
@@ -199,12 +196,12 @@ class _StreamSource(Source):
             shard.forget_peek()
 
 
-def _infer(collator: Collator, assignment: Assignment, shards: Iterable[Shard]) -> Signature:
+def _infer(shards: Iterable[Shard], collator: Collator, assignment: Assignment) -> Signature:
     """From the first batch of the first shard that has any rows."""
     for shard in dict.fromkeys(shards):
         try:
             examples = shard.peek(len(assignment.rows))
-        except Exception as error:
+        except BaseException as error:
             raise blame(error, f"shard {shard.index}, on reading its first batch")  # noqa: B904
         if examples:
             count, name_row = len(examples), namer(shard.index, 0)

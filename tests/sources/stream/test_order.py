@@ -330,7 +330,7 @@ class Exiting(Counting):
 )
 def test_an_exit_is_an_error_and_never_an_end(where, row, num_workers):
     state = state_after(2, [Counting(0, 20)])
-    with pytest.raises(InputError, match="SystemExit"):
+    with pytest.raises((RuntimeError, ValueError), match="SystemExit"):
         resume(state, [Exiting(where, row)], num_workers=num_workers)
 
 

@@ -2,9 +2,6 @@
 
 import itertools
 import json
-import os
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -147,13 +144,12 @@ iterators = [
 ]
 for _ in zip(range(10), *iterators):
     pass
-print(*[child.pid for child in psutil.Process().children()], flush=True)
+print("workers:", *[child.pid for child in psutil.Process().children()], flush=True)
 """
 
 
-def test_a_program_that_leaves_an_endless_stream_open_exits_cleanly():
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    output = subprocess.check_output([sys.executable, "-c", ENDLESS], env=environment, timeout=120)
-    pids = list(map(int, output.split()))
+def test_a_program_that_leaves_an_endless_stream_open_exits_cleanly(shell):
+    output = shell.fork("-c", ENDLESS).ends(0).out
+    pids = list(map(int, output.rpartition("workers:")[2].splitlines()[0].split()))
     assert len(pids) == 2
     wait_until(lambda: all(map(is_gone, pids)), 5)

@@ -2,6 +2,7 @@
 
 import itertools
 import socket
+import textwrap
 import time
 
 import grpc
@@ -91,7 +92,8 @@ def test_with_a_web_proxy_set_and_under_op_determinism(shell):
     with socket.socket() as proxy:  # refuses every connection
         proxy.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-        shell.start(*shell.script(program), http_proxy=url, https_proxy=url, no_proxy="").ends(0)
+        environment = {"http_proxy": url, "https_proxy": url, "no_proxy": ""}
+        shell.fork("-c", textwrap.dedent(program), **environment).ends(0)
     worker.stop()
 
 
@@ -99,8 +101,8 @@ def test_a_dispatcher_killed_and_restarted_with_its_journal_and_then_without(she
     address, worker = addresses(2)
 
     def serve(journal):
-        run = shell.command("serve", config, "--work-dir", shell.folder / journal)
-        assert probe.answers(address, probe.DISPATCHER, DEADLINE), run.err
+        run = shell.fork("-m", "dispatcher", "serve", config, "--work-dir", shell.folder / journal)
+        assert probe.answers(address, probe.DISPATCHER, DEADLINE), run.out
         return run
 
     def is_idle():
@@ -160,7 +162,8 @@ def test_a_remote_worker_serves_rows_and_its_death_is_an_error_that_names_it(
     unknown_length = Dataset.range(1000).filter(lambda _: True)
     source = unknown_length.map(lambda i: (i, tf.io.read_file("who") == "remote"))
     address, (remote,) = dispatcher_here(), addresses(1)
-    worker = shell.command("worker", job_file(shell, address, remote)).shows("ready")
+    worker = shell.fork("-m", "dispatcher", "worker", job_file(shell, address, remote))
+    assert probe.answers(address, probe.WORKER_LIST, DEADLINE, naming=remote)
     patient, hasty = (
         shell.enter_context(
             through(address, source, mesh, "dynamic", "any", last_batch="pad", timeout=timeout)
