@@ -49,7 +49,7 @@ def taken() -> tf.Tensor:
     return tf.raw_ops.LookupTableFindV2(table_handle=_table(), keys=zero, default_value=zero)
 
 
-def _count(*_: tf.Tensor) -> tf.Tensor:
+def _count(*piece: tf.Tensor) -> tf.Tensor:
     zero = tf.constant(0, tf.int64)
     insert = tf.raw_ops.LookupTableInsertV2(table_handle=_table(), keys=zero, values=taken() + 1)
     with tf.control_dependencies([insert]):

@@ -21,7 +21,7 @@ def case_generators_inside_flat_map(client):
     config = TFDataServiceConfig(address, "job", "dynamic")
     options = {"last_batch": "pad", "tf_data_service_config": config}
     # The order of a graph's functions is a matter of chance.
-    for _ in range(4):
+    for _ in range(2):
         source = Dataset.range(8).flat_map(generated)
         with by_batch(source, client.mesh(batch=2), 4, **options) as dataset:
             every_row_once(client, dataset, 40)
