@@ -14,6 +14,9 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/train_digits.py $(ARGS)
 
+# Without these, TensorFlow's start-up lines from three processes would bury the result.
+demo-cluster: export TF_CPP_MIN_LOG_LEVEL = 3
+demo-cluster: export TF_ENABLE_ONEDNN_OPTS = 0
 demo-cluster: $(DEMO)/installed
 	$(DEMO)/bin/dtensor-input launch configs/local.toml --try-isolate -- $(DEMO)/bin/python examples/train_digits.py $(ARGS)
 
@@ -35,9 +38,9 @@ soak: $(DEMO)/installed
 demo-pretrain: $(PRETRAIN)/installed
 	$(PRETRAIN)/bin/python examples/pretrain.py $(ARGS)
 
-# Needs root and Debian's slurmctld, slurmd and slurm-client.
+# Needs root and Debian's slurmctld, slurmd, slurm-client and iproute2.
 test-slurm: $(TEST)/installed-$(TEST_EXTRAS)
-	$(TEST)/bin/python -m pytest -m slurm $(ARGS)
+	$(TEST)/bin/python -m pytest -m slurm tests/command/test_slurm.py $(ARGS)
 
 clean:
 	rm -rf $(DEMO) $(PRETRAIN) $(TEST) $(BENCH) build dist *.egg-info

@@ -12,11 +12,10 @@ import itertools
 import select
 import socket
 import time
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..config.addresses import is_loopback, join_address
-from ..config.topology import Place, Topology
+from ..config.topology import Topology
 from ..core.errors import InputError
 
 
@@ -52,14 +51,12 @@ class _Meeting:
             if self._id:
                 self._wait_for_first(sign)
             else:
-                for client in range(1, len(self._places)):
-                    while not self._answers(client, self._key):
-                        self._pause(self._raise_absent)
+                self._wait_for_others()
         return dataclasses.replace(self._topology, places=self._places)
 
-    def _pause(self, give_up: Callable[[], NoReturn], sign: socket.socket | None = None) -> None:
+    def _pause(self, sign: socket.socket | None = None) -> None:
         if time.monotonic() > self._deadline:
-            give_up()
+            self._raise_absent()
         select.select([sign] if sign else [], [], [], 0.05)
 
     def _resolve(self, client: int) -> None:
@@ -92,12 +89,21 @@ class _Meeting:
             "The host must be this machine and the port free; clients.port chooses another.",
         )
 
+    def _wait_for_others(self) -> None:
+        waited = True
+        while waited:  # During a wait, a client that was seen before may have been replaced.
+            waited = False
+            for client in range(1, len(self._places)):
+                while not self._answers(client, self._key):
+                    self._pause()
+                    waited = True
+
     def _wait_for_first(self, sign: socket.socket) -> None:
         sign.listen()
         sign.setblocking(False)
         visited = not self._key
         while not (visited and self._answers(0, b"")):
-            self._pause(self._raise_absent, sign)
+            self._pause(sign)
             with contextlib.suppress(OSError), sign.accept()[0] as visitor:
                 visitor.settimeout(1)
                 if self._key and _receives(visitor, self._key):
@@ -106,7 +112,7 @@ class _Meeting:
 
     def _answers(self, client: int, key: bytes) -> bool:
         # By name each time: a pod that is started again has another address.
-        place: Place = self._places[client]
+        place = self._places[client]
         with contextlib.suppress(OSError), socket.create_connection(place, timeout=2) as connection:
             # On one machine, a call to a closed port is now and then connected to itself.
             if connection.getsockname() != connection.getpeername():

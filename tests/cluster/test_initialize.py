@@ -65,21 +65,23 @@ if me:  # Its first message reaches a client that is already exiting.
     mark("sent")
 else:
     atexit.register(lambda: (mark("exiting"), wait_for("sent")))
-print("combine", os.environ["DTENSOR_ENABLE_COMBINE_ALL_REDUCES_OPTIMIZATION"], "ended")
+print("combine", os.environ["DTENSOR_ENABLE_COMBINE_ALL_REDUCES_OPTIMIZATION"], "ended", flush=True)
 if me:
     wait_for("go")
 """
     config = ROOT / "configs/local.toml"
-    run = shell.launch(config, JOIN.format("") + body)
-    run.shows("[client 0] combine 0 ended", "[client 1] combine 0 ended")
+    # Forked clients take the environment of the launcher's, and save two imports of TensorFlow.
+    launcher = shell.launch(config, "print(json.dumps(dict(os.environ))); wait_for('end')")
+    until(lambda: launcher.out.count("}\n") == 2, lambda: launcher.err)
+    told = [json.loads(line.partition("] ")[2]) for line in sorted(launcher.out.splitlines())]
+    runs = [fork(shell, JOIN.format("") + body, **variables) for variables in told]
+    for run in runs:
+        run.shows("combine 0 ended")
     for _ in range(4):  # Client 0 has ended its script, yet stays and answers.
-        report = json.loads(shell.command("status", config, "--json").ends(0).out)
-        assert [process["state"] for process in report["processes"]] == ["up"] * 3
+        assert [state for state, _ in shell.status(config, ends=0).values()] == ["up"] * 3
     (shell.folder / "go").touch()
-    run.ends(
-        0, "[client 0] 0 2 [2, 2] [0, 1] 6.0", "[client 1] 1 2 [2, 2] [2, 3] 6.0", "local True"
-    )
-    assert "Traceback" not in run.err
+    for run, line in zip(runs, ["0 2 [2, 2] [0, 1] 6.0", "1 2 [2, 2] [2, 3] 6.0"], strict=True):
+        assert "Traceback" not in run.ends(0, line, "local True").out
 
 
 @pytest.mark.parametrize(

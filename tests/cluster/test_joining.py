@@ -58,6 +58,19 @@ def test_a_name_that_never_resolves_and_an_absent_client_are_named(names, client
         start(client, places, timeout=0.1).result(60)
 
 
+def test_a_client_that_is_replaced_while_the_first_waits_for_another_still_joins():
+    places = places_on(*["127.0.0.1"] * 3)
+    with socket.create_server(places[1]) as doomed:
+        doomed.settimeout(60)
+        first = start(0, places, "job")
+        with doomed.accept()[0] as visit:
+            visit.sendall(visit.recv(100))
+    others = [start(client, places, "job") for client in (1, 2)]
+    first.result(60)
+    with socket.create_server(places[0]):
+        assert [meeting.result(60).client_id for meeting in others] == [1, 2]
+
+
 def test_a_port_in_use_is_named():
     places = places_on("127.0.0.1", "127.0.0.1")
     with socket.create_server(places[0]), pytest.raises(InputError, match=f":{places[0][1]}"):

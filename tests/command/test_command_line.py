@@ -6,9 +6,9 @@ import pytest
 from dtensor_input.command.__main__ import main
 from tests.support.commands import ROOT, TOKEN
 
-LOCAL, SINGLE, HOSTS, REMOTE = (
+LOCAL, SINGLE, HOSTS, REMOTE, SLURM, PODS = (
     str(ROOT / "configs" / f"{name}.toml")
-    for name in ("local", "single", "hosts", "remote-workers")
+    for name in ("local", "single", "hosts", "remote-workers", "slurm", "kubernetes")
 )
 
 
@@ -23,6 +23,10 @@ LOCAL, SINGLE, HOSTS, REMOTE = (
         (["launch", HOSTS, "--", "true"], 2, "--host with one of: node-a.example, node-b.example"),
         (["launch", HOSTS, "--host", "c", "--", "true"], 2, "nothing to start on 'c'"),
         (["launch", REMOTE, "--host", "input-b.example", "--dry-run"], 2, "nothing to start"),
+        (["launch", SLURM, "--", "true"], 2, "dtensor-input manifest"),
+        (["status", SLURM], 2, "leaves its processes to the scheduler"),
+        (["plan", SLURM], 2, "--clients N is needed"),
+        (["serve", PODS], 2, "the first client runs the dispatcher"),
         (["serve", SINGLE], 2, "no [service] table"),
         (["worker", LOCAL], 2, "no [workers] table"),
         (["status", LOCAL, "--timeout", "nan"], 2, "--timeout"),
@@ -77,7 +81,7 @@ def test_status_forgets_a_launcher_that_was_killed(shell):
     shell.command("status", SINGLE).ends(0, "client 0", "launched")
     run.process.kill()
     run.ends(-9)
-    shell.command("status", SINGLE).ends(1)
+    shell.status(SINGLE, ends=1)
 
 
 def test_names_outside_the_locale_are_escaped(shell):

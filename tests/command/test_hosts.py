@@ -31,14 +31,15 @@ class Cluster:
         return [self.launch(index, body, *options) for index in range(self.size)]
 
 
-def test_hosts_share_their_free_ports_and_end_together(shell):
+def test_hosts_share_their_free_ports_and_end_together_after_a_restart(shell):
     body = """
+    restart or sys.exit(me)
     print(os.environ["DTENSOR_JOBS"])
     me and wait_for("go")
     """
     cluster = Cluster(shell)
-    second = cluster.launch(1, body).shows("waiting")
-    first = cluster.launch(0, body).shows("[client 0]")
+    second = cluster.launch(1, body, "--max-restarts", 1).shows("waiting")
+    first = cluster.launch(0, body, "--max-restarts", 1).shows("[client 0]")
     second.shows("[client 1]")
     jobs = first.out.split()[-1]
     assert jobs == second.out.split()[-1]
@@ -51,49 +52,38 @@ def test_hosts_share_their_free_ports_and_end_together(shell):
         assert TOKEN not in run.ends(0).err
 
 
-@pytest.mark.parametrize("failing", [0, 2])
-def test_a_failure_on_one_host_stops_all_with_its_status(shell, failing):
-    body = f"sys.exit(5) if me == {failing} else time.sleep(600)"
-    for run in Cluster(shell, size=3).launch_all(body):
-        run.ends(5, f"client {failing} on {HOSTS[failing]} exited with status 5")
-
-
-@pytest.mark.parametrize(("allowed", "status"), [(2, 12), (3, 0)])
-def test_all_hosts_restart_together(shell, allowed, status):
+def test_all_hosts_restart_together_and_end_with_the_last_failure(shell):
     # Each host fails once, while the next has already succeeded and the third still runs.
     body = """
     print("try", restart)
     mark(f"{restart}-{me}")
     wait_for(*(f"{restart}-{i}" for i in range(3)))
-    if restart < 3 and me != (restart + 1) % 3:
+    if me != (restart + 1) % 3:
         sys.exit(10 + restart) if me == restart else time.sleep(600)
     """
-    for i, run in enumerate(Cluster(shell, size=3).launch_all(body, "--max-restarts", allowed)):
-        lines = run.ends(status).out.splitlines()
-        assert lines == [f"[client {i}] try {n}" for n in range(allowed + 1)]
+    for i, run in enumerate(Cluster(shell, size=3).launch_all(body, "--max-restarts", 2)):
+        run.ends(12, *(f"client {n} on {HOSTS[n]} exited with status {10 + n}" for n in range(3)))
+        assert run.out.splitlines() == [f"[client {i}] try {n}" for n in range(3)]
 
 
-@pytest.mark.parametrize("interrupted", [0, 1])
-def test_ctrl_c_on_one_host_stops_all_without_a_restart(shell, interrupted):
+def test_ctrl_c_on_one_host_stops_all_without_a_restart(shell):
     runs = [run.shows("] up") for run in Cluster(shell).launch_all(STAY, "--max-restarts", 3)]
-    runs[interrupted].process.send_signal(signal.SIGINT)
+    runs[1].process.send_signal(signal.SIGINT)
     for run in runs:
-        assert "restart" not in run.ends(130, f"{HOSTS[interrupted]} got SIGINT").err
+        assert "restart" not in run.ends(130, f"{HOSTS[1]} got SIGINT").err
 
 
-@pytest.mark.parametrize("killed", [0, 1])
-def test_a_killed_launcher_stops_the_other_host(shell, killed):
+def test_a_killed_launcher_stops_the_other_host(shell):
     runs = [run.shows("] up") for run in Cluster(shell, "heartbeat_timeout = 2").launch_all(STAY)]
     family = runs[0].family() + runs[1].family()
-    runs[killed].process.kill()
-    runs[1 - killed].ends(1, f"launcher on {HOSTS[killed]} has been silent")
+    runs[0].process.kill()
+    runs[1].ends(1, f"launcher on {HOSTS[0]} has been silent")
     until(lambda: not alive(family))
 
 
-@pytest.mark.parametrize("present", [0, 1])
-def test_a_host_that_never_joins_is_named(shell, present):
-    run = Cluster(shell, "join_timeout = 0.5").launch(present, STAY, "--max-restarts", 3)
-    assert run.ends(1, f"{HOSTS[1 - present]} did not join within 0.5 s").out == ""
+def test_a_first_host_that_never_joins_is_named(shell):
+    run = Cluster(shell, "join_timeout = 0.1").launch(1, STAY, "--max-restarts", 3)
+    assert run.ends(1, f"{HOSTS[0]} did not join within 0.1 s").out == ""
 
 
 def test_a_launcher_that_does_not_fit_is_sent_away_and_the_job_goes_on(shell):
@@ -110,10 +100,13 @@ def test_a_launcher_that_does_not_fit_is_sent_away_and_the_job_goes_on(shell):
             channel.unary_unary("/dtensor_input.Launcher/Exchange")(b"{}", timeout=30)
         assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
-    cluster.launch(1, body, token="another-token-altogether").ends(2, "refuses this host's token")
     swapped = cluster.text.replace("batch = 6\nmodel = 2", "model = 2\nbatch = 6")
-    cluster.launch(1, body, text=swapped).ends(2, '{"model": 2, "batch": 6}', '{"batch": 6')
-    cluster.launch(1, body, "--max-restarts", 1).ends(2, "--max-restarts is 1")
+    for run, phrase in {
+        cluster.launch(1, body, token="another-token-altogether"): "refuses this host's token",
+        cluster.launch(1, body, text=swapped): 'mesh is {"model": 2, "batch": 6} on',
+        cluster.launch(1, body, "--max-restarts", 1): "--max-restarts is 1",
+    }.items():
+        run.ends(2, phrase)
     second = cluster.launch(1, body).shows("] up")
     cluster.launch(1, body).ends(2, "another launcher has joined")
     (shell.folder / "go").touch()

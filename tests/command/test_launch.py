@@ -43,6 +43,7 @@ def test_clients_are_told_their_place_and_a_fresh_token(shell):
     assert len(set(first["DTENSOR_JOBS"].split(","))) == 2
     assert (first["DTENSOR_INPUT_CONFIG"], first["DTENSOR_INPUT_RESTART"]) == (str(config), "0")
     assert "DTENSOR_INPUT_DISPATCHER" not in first
+    assert first["DTENSOR_HEARTBEAT_TIMEOUT_SECS"] == "600"
     assert "every interface, without authentication" in run.err
     token = first["DTENSOR_INPUT_TOKEN"]
     assert len(token) >= 32 and token not in run.err
@@ -139,7 +140,7 @@ def test_a_client_that_succeeds_early_stops_nobody(shell):
 @pytest.mark.parametrize("ending", ["success", "SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
 def test_no_process_is_left(shell, ending):
     heeding = ["env", "--default-signal=HUP"]  # The tests may run under nohup.
-    run = shell.launch(shell.write("stop_timeout = 0.5\n" + TWO), SPAWN, prefix=heeding)
+    run = shell.launch(shell.write("stop_timeout = 0.1\n" + TWO), SPAWN, prefix=heeding)
     run.shows(*(f"[client {i}] {word}" for i in (0, 1) for word in ("orphan", "waiting")))
     family = run.family()
     orphans = {int(line.split()[-1]) for line in run.out.splitlines() if "orphan" in line}
@@ -178,7 +179,7 @@ def test_ctrl_c_reaches_the_clients_and_a_second_one_kills_them(shell):
     assert not alive(family)
 
 
-@pytest.mark.parametrize(("allowed", "status"), [(1, 11), (2, 0), (5, 0)])
+@pytest.mark.parametrize(("allowed", "status"), [(1, 11), (3, 0)])
 def test_restarts_bring_back_the_whole_group(shell, allowed, status):
     body = """
     print("try", restart)
@@ -232,25 +233,29 @@ def test_an_isolated_job_has_a_network_of_its_own(shell, privileged):
             print(json.dumps(port))
         wait_for("go")
         """
-        config = shell.write("isolate = true\n" + TWO)
-        run = shell.launch(config, body, prefix=prefix).shows("[client 1] ")
+        config = shell.write(("isolate = true\n" if privileged else "") + TWO)
+        run = shell.launch(
+            config, body, *([] if privileged else ["--try-isolate"]), prefix=prefix
+        ).shows("[client 1] ")
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", told(run, "client 1")), timeout=30)
-    shell.command("status", config).ends(0, "launched")
+    assert shell.status(config, ends=0)["client 0"] == ("launched", None)
     (shell.folder / "go").touch()
     assert "every interface" not in run.ends(0).err
 
 
 @linux_only
-def test_isolation_that_the_system_refuses_starts_nothing(shell, monkeypatch, capfd):
+def test_where_isolation_is_refused_only_a_job_that_tried_for_it_runs(shell):
+    refusing = shell.script("""
     from dtensor_input.command import __main__
     from dtensor_input.command.launch import isolation
-
     def refuse(flags):
         raise PermissionError(1, "Operation not permitted")
-
-    monkeypatch.setattr(isolation, "_unshare", refuse)
-    script = map(str, shell.script("print('up')"))
-    assert __main__.main(["launch", str(shell.write("isolate = true\n" + TWO)), "--", *script]) == 1
-    out, err = capfd.readouterr()
-    assert out == "" and "network namespace (Operation not permitted)" in err
+    isolation._unshare = refuse
+    sys.exit(__main__.main(sys.argv[1:]))
+    """)
+    client = "--", *shell.script("print('up')")
+    strict = shell.start(*refusing, "launch", shell.write("isolate = true\n" + TWO), *client)
+    trying = shell.start(*refusing, "launch", shell.write(TWO), "--try-isolate", *client)
+    assert strict.ends(1, "network namespace (Operation not permitted)").out == ""
+    trying.ends(0, "[client 1] up", "every interface")

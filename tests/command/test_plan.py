@@ -33,6 +33,11 @@ def test_plan_draws_who_holds_what(capsys):
     assert "policy DATA: 3 files" in text
 
 
+def test_plan_fills_in_the_size_that_a_scheduler_leaves_open(capsys):
+    assert main(["plan", str(ROOT / "configs/slurm.toml"), "--clients", "3"]) == 0
+    assert cells(capsys.readouterr().out)[-1] == ["2:3", "client 2: device 4-5"]
+
+
 def test_describe_draws_the_same(mesh, capsys):
     source = tf.data.Dataset.from_tensors(tf.zeros([6])).repeat()
     text = by_batch(source, mesh, 4, layouts=layout(mesh, "batch", "model")).describe()

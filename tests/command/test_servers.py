@@ -1,6 +1,5 @@
 """`serve`, `worker` and `status` with TensorFlow's real servers."""
 
-import json
 import signal
 
 import grpc
@@ -23,10 +22,11 @@ hosts = ["localhost"]
 
 
 def states(shell, config, status):
-    report = json.loads(shell.command("status", config, "--json", "--timeout", 1).ends(status).out)
-    return {
-        process["name"]: (process["state"], process["address"]) for process in report["processes"]
-    }
+    return shell.status(config, "--timeout", {0: 30, 1: 0.1, 3: 1}[status], ends=status)
+
+
+def serving(shell, *words):
+    return shell.fork("-m", "dispatcher", *words)
 
 
 def registered_workers(address):
@@ -39,7 +39,7 @@ def test_a_standing_service(shell):
     [port] = free_ports(1)
     address, text = f"127.0.0.1:{port}", SERVICE.format(f"port = {port}\nconnect_timeout = 120")
     config = shell.write(text)
-    serve, worker = shell.command("serve", config), shell.command("worker", config)
+    serve, worker = serving(shell, "serve", config), serving(shell, "worker", config)
     for run in (serve, worker):
         run.shows("is ready at", "without authentication")
     found = states(shell, config, 0)
@@ -66,16 +66,16 @@ def test_a_standing_service(shell):
     serve.process.kill()
     serve.ends(-9)
     assert states(shell, config, 1)["dispatcher"] == ("down", address)
-    serve = shell.command("serve", config).shows("is ready at")
+    serve = serving(shell, "serve", config).shows("is ready at")
     assert worker_address.encode() in registered_workers(address)
-    serve.process.terminate()
+    serve.process.send_signal(signal.SIGTERM)
     serve.ends(0)
 
 
 def test_launch_starts_the_servers_first_and_fails_when_one_dies(shell):
     config = shell.write(SERVICE.format(""))
     run = shell.launch(config, "print('up'); time.sleep(600)").shows("[client 0] up")
-    found = states(shell, config, 0)
+    found = shell.status(config, "--timeout", 1, ends=0)
     assert found["worker 0"][1].encode() in registered_workers(found["dispatcher"][1])
     family = run.family()
     [dispatcher] = [p for p in family if p.cmdline()[3:4] == ["dispatcher"]]

@@ -1,17 +1,21 @@
 """Runs commands as real processes, waits for them with deadlines, and leaves none behind."""
 
 import contextlib
+import io
 import itertools
+import json
 import os
 import socket
 import subprocess
 import sys
 import textwrap
 import time
+import unittest.mock
 from pathlib import Path
 
 import psutil
 
+from dtensor_input.command.__main__ import main
 from tests.support.forked import Process
 
 ROOT = Path(__file__).parents[2]
@@ -134,6 +138,18 @@ class Shell(contextlib.ExitStack):
 
     def command(self, *arguments, prefix=(), **variables):
         return self.start(*prefix, sys.executable, "-m", "dispatcher", *arguments, **variables)
+
+    def status(self, config, *options, ends):
+        """The report of `status`, by process. It runs in this process, which is quicker."""
+        with (
+            unittest.mock.patch.dict(os.environ, self._environment({})),
+            contextlib.redirect_stdout(io.StringIO()) as out,
+        ):
+            assert main(["status", str(config), "--json", *map(str, options)]) == ends, (
+                out.getvalue()
+            )
+        processes = json.loads(out.getvalue())["processes"]
+        return {process["name"]: (process["state"], process["address"]) for process in processes}
 
     def launch(self, config, body, *options, **keywords):
         return self.command("launch", config, *options, "--", *self.script(body), **keywords)
