@@ -39,7 +39,7 @@ def check_is_here(config: JobConfig, host: str) -> None:
         )
 
 
-class ReservedPort:
+class ReservedPort(socket.socket):
     """Finds a free port, or checks a given one, and holds it for a server that starts later.
 
     TensorFlow's dispatcher would share a port with another one, each getting some of the calls.
@@ -49,20 +49,17 @@ class ReservedPort:
 
     def __init__(self, number: int, purpose: str, way_out: str) -> None:
         both = socket.has_dualstack_ipv6()
-        self._socket = socket.socket(socket.AF_INET6 if both else socket.AF_INET)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        super().__init__(socket.AF_INET6 if both else socket.AF_INET)
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if both:
-            self._socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            self.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         try:
-            self._socket.bind(("", number))
+            self.bind(("", number))
         except OSError as error:
             self.close()
             raise CommandError(
                 f"port {number} cannot be used for {purpose}: {error.strerror}; {way_out}."
             ) from None
-        self.number: int = self._socket.getsockname()[1]
+        self.number: int = self.getsockname()[1]
         if sys.platform != "linux":
             self.close()
-
-    def close(self) -> None:
-        self._socket.close()

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     service, role = require_service(config), roles(config)[0]
     default = records.state_folder() / "journals" / records.file_key(config)
     journal = (args.work_dir or service.work_dir or default).absolute()
-    with contextlib.closing(hold_port(config, role)) as port, _locked(journal):
+    with hold_port(config, role) as port, _locked(journal):
         say(f"the journal is in {journal}")
         run_server(config, role, port, lambda _: start_dispatcher(port.number, str(journal)))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..cluster.servers import become_server
-from ..config.addresses import bypass_proxy, join_address
+from ..config.addresses import join_address
 from ..config.job import JobConfig, Service
 from . import records
 from .network import ReservedPort, check_is_here
@@ -45,7 +45,6 @@ def run_server(
     """`start` takes the server's address. SIGINT and SIGTERM end the process with status 0."""
     address = join_address(role.host, port.number)
     say(f"warning: {EXPOSED}; keep to a private network or use a firewall.")
-    bypass_proxy(config.hosts)
     become_server(role.kind)
     # The import takes seconds, in which another server may have taken the port.
     ReservedPort(port.number, role.name, "another server has just taken it").close()

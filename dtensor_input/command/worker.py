@@ -1,7 +1,6 @@
 """Run an input-only tf.data worker."""
 
 import argparse
-import contextlib
 import dataclasses
 
 from ..cluster.servers import start_worker
@@ -41,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
             f"{config.path} gives the dispatcher a free port, and none runs on this machine; "
             "set service.port, or start `dtensor-input serve` first."
         )
-    with contextlib.closing(hold_port(config, role)) as port:
+    with hold_port(config, role) as port:
         if not dispatcher.answers(target, service.connect_timeout):
             raise CommandError(
                 f"no dispatcher answered at {target} within {service.connect_timeout:g} s "

@@ -197,7 +197,8 @@ def _mesh(table: Section) -> dict[str, int]:
             f"got {len(table.values)}."
         )
     for name in table.values:
-        table.refuse_misplaced(name, _KEYS)
+        if name != "devices":  # A usual name for a dimension, too.
+            table.refuse_misplaced(name, _KEYS)
         # DTensor gives these two words a meaning of its own in layouts.
         if not (name.isascii() and name.isidentifier()) or name in ("unsharded", "match"):
             raise table.error(

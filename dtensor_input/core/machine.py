@@ -4,7 +4,14 @@ import math
 import os
 from pathlib import Path
 
+import psutil
+
 _QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def is_isolated() -> bool:
+    """Whether only the loopback interface is up, so that no other machine can call."""
+    return [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"]
 
 
 def cores() -> int:

@@ -222,6 +222,8 @@ def test_an_isolated_job_has_a_network_of_its_own(shell, privileged):
     with socket.create_server(("127.0.0.1", 0)) as outside:
         body = f"""
         import socket
+        from dtensor_input.core.machine import is_isolated
+        assert is_isolated()
         assert socket.socket().connect_ex({outside.getsockname()})
         port = int(os.environ["DTENSOR_JOBS"].split(",")[0].split(":")[1])
         if me == 0:

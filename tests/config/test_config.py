@@ -66,6 +66,10 @@ def test_dimensions_keep_their_order_and_clients_count_through_each_host(load):
     assert config.client_ports == [("b", 9000), ("b", 9001), ("a", 9000), ("a", 9001)]
 
 
+def test_a_dimension_may_be_called_devices(load):
+    assert load("[mesh]\ndevices = -1\n[clients]\ndevices = 3").mesh_for(1) == {"devices": 3}
+
+
 def test_spellings_of_one_host_are_one_host(load):
     assert load(MESH + "[service]\nhost = 'LocalHost'").hosts == ("127.0.0.1",)
     assert load(MESH + "[clients]\nhosts = ['::1']\n[service]\nhost = '0::0:1'").hosts == ("::1",)

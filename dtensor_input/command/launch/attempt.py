@@ -80,9 +80,7 @@ class Attempt:
                 way_out = f"stop what uses it, or change {role.port_key}"
                 if role.kind != "client":
                     way_out += f"; to use a {role.kind} that runs there, set external = true"
-                port = stack.enter_context(
-                    contextlib.closing(ReservedPort(role.port, role.name, way_out))
-                )
+                port = stack.enter_context(ReservedPort(role.port, role.name, way_out))
                 own[role.name] = join_address(role.host, port.number)
         self._heartbeat.tell(addresses=own)
         self._wait(lambda: "addresses" in self._heartbeat.reply)

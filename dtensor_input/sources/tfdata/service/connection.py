@@ -17,6 +17,7 @@ from ....cluster import probe
 from ....config.addresses import bypass_proxy, split_address
 from ....config.service import TFDataServiceConfig
 from ....core.errors import InputError
+from ....core.machine import is_isolated
 from .monitor import WorkerMonitor
 
 _METADATA = "/tensorflow.data.DispatcherService/GetDataServiceMetadata"
@@ -75,7 +76,7 @@ class Connection:
             self._connected_at = time.monotonic()
             if worker.server is None and id(self) in worker.users:
                 logging.log_first_n(
-                    logging.WARNING,
+                    logging.INFO if is_isolated() else logging.WARNING,
                     "dtensor-input: TensorFlow's tf.data worker listens on every interface, "
                     "without authentication. Use a private network or a firewall.",
                     1,
