@@ -86,7 +86,7 @@ class Exchange:
 
     def reduce(
         self, own: Json, merge: Callable[[Json, Json], Json], decide: Callable[[Json], Json]
-    ) -> tuple[Json, int]:
+    ) -> tuple[Json, int | None]:
         """Merges all clients' values in order, and gives each what the first decides from that.
 
         Also returns the other client that was waited for the longest.

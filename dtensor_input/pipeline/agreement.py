@@ -3,11 +3,12 @@
 All messages between clients during a pass go through `Agreement`. One client decides alone.
 """
 
+import dataclasses
 import json
 import operator
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -25,7 +26,8 @@ from .votes import Decision, Views, Vote, VoteRules, difference, merge_views
 NO_MORE_ROWS = "no more rows"
 
 
-class Agreed(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Agreed:
     """One step, as every client has it."""
 
     rows: int  # real rows in the global batch; 0 ends the epoch

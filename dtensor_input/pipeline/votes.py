@@ -103,7 +103,7 @@ class VoteRules:
 
     def _decide(self, vote: Vote) -> Decision:
         options, rows = self._plan.options, vote.get("rows", 0)
-        if len(orders := vote.get("order", ())) > 1:
+        if len(orders := vote.get("order", [])) > 1:
             (first, expected), (client, found) = orders
             raise InputError(
                 f"The clients disagree on the order at step {self._step}: client {first} has "
