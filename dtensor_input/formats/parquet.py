@@ -108,6 +108,7 @@ def _map(path: str) -> pa.Table:
 class ParquetTable(FileTable):
     def __init__(self, shards: list[Shard], cache: str, columns: list[str] | None) -> None:
         super().__init__(shards, cache)
+        self.remote = False  # Rows come from the copies.
         # A file without rows often has guessed types, which do no harm.
         filled = [shard for shard in shards if shard.index.facts["rows"]]
         self.all_columns = names = _common_columns(filled, columns)

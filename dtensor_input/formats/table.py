@@ -91,7 +91,8 @@ class FileTable(Table):
     stride, width = 1, 2
 
     def __init__(self, shards: list[Shard], cache: str) -> None:
-        threads = _REMOTE_SCANS if any(is_remote(shard.content) for shard in shards) else 1
+        self.remote = any(is_remote(shard.content) for shard in shards)
+        threads = _REMOTE_SCANS if self.remote else 1
         fill([shard.index for shard in shards], f"Indexing {len(shards)} files", threads)
         self.shards, self.cache_dir = shards, cache
         self._firsts = np.cumsum([0, *(shard.index.facts["rows"] for shard in shards)])

@@ -36,6 +36,8 @@ class Table(abc.ABC):
     # `fingerprint` is of files that we read, so a state with another one is refused. Otherwise
     # that is a warning.
     stored = False
+    # Reading mostly waits for a store, so it pays to read two batches at once.
+    remote = False
     # Where `cache_key` is not None, the cache that holds what is worked out from this table.
     cache_dir: str | None = None
     # For messages: the data's columns, chosen or not, where they are known without reading.

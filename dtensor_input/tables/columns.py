@@ -21,6 +21,7 @@ class ColumnTable(Table):
             raise ValueError("The data has no columns.")
         self.size = self._columns[0].size
         self.plain = all(column.plain for column in self._columns)
+        self.remote = any(column.remote for column in self._columns)
         self.stored = any(column.stored for column in self._columns)
         self.cache_dir = next(filter(None, (column.cache_dir for column in self._columns)), None)
         for path, column in zip(self._paths, self._columns, strict=True):
@@ -67,6 +68,7 @@ class _Chosen(Table):
     def __init__(self, table: Table, columns: Sequence[Any], optional: bool) -> None:
         self._table, self._columns, self._optional = table, columns, optional
         self.size, self.plain, self.stored = table.size, table.plain, table.stored
+        self.remote = table.remote
         self.cache_dir, self.all_columns = table.cache_dir, table.all_columns
 
     def examples(self, indices: Array) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 from ..core.errors import InputError
 from ..core.types import Wait
-from .inline import InlineFuture, InlinePool
+from .inline import InlineFuture, InlinePool, OverlappingPool
 from .pool import WorkerFuture, WorkerPool
 
 Pool: TypeAlias = WorkerPool | InlinePool
@@ -15,9 +15,16 @@ Future: TypeAlias = WorkerFuture | InlineFuture
 _CLOSED = "This iterator is closed."
 
 
-def make_pool(handler: Callable[[Any], Any], num_workers: int, exclusive: bool = False) -> Pool:
-    """`exclusive` is for a handler with state, which only one thread may be in at a time."""
-    return WorkerPool(handler, num_workers) if num_workers else InlinePool(handler, exclusive)
+def make_pool(
+    handler: Callable[[Any], Any], num_workers: int, exclusive: bool = False, overlap: bool = False
+) -> Pool:
+    """`exclusive` is for a handler with state, which only one thread may be in at a time.
+
+    `overlap` is for one that mostly waits, and that any thread may run.
+    """
+    if num_workers:
+        return WorkerPool(handler, num_workers)
+    return OverlappingPool(handler, False) if overlap else InlinePool(handler, exclusive)
 
 
 class Waiter(Protocol):
@@ -30,7 +37,7 @@ class Driver:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         # How many requests to keep submitted: for each worker one to run and one to follow.
-        self.depth = 2 * pool.num_workers + 1
+        self.depth = 2 if isinstance(pool, OverlappingPool) else 2 * pool.num_workers + 1
         self._futures: set[Future] = set()
         self._closed = False
 

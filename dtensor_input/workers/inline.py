@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
+from ..core import background
 from ..core.errors import InputError
 from ..core.types import Wait
 
@@ -80,6 +81,25 @@ class InlineFuture:
 
     def cancel(self) -> None:
         self._cancelled = True
+
+
+class OverlappingPool(InlinePool):
+    """Starts each request at once, on a thread of its own."""
+
+    def submit(self, request: Any, what: object = "a batch", **_: Any) -> InlineFuture:
+        return _StartedFuture(self, request, what)
+
+
+class _StartedFuture(InlineFuture):
+    def __init__(self, pool: InlinePool, request: Any, what: object) -> None:
+        super().__init__(pool, request, what)
+        self._running = background.start(self._run)
+
+    def result(self, timeout: float | None = None) -> Any:
+        while not background.finishes(self._running, _CHECK_EVERY):
+            if self._cancelled:
+                raise CancelledError
+        return self._running.result()
 
 
 def _closed(request: Any) -> None:

@@ -14,7 +14,7 @@ import dtensor_input as di
 from dtensor_input.core.errors import DataError
 from tests.formats.servers import Server
 from tests.formats.writers import plain, read, write_megatron, write_set
-from tests.support.commands import free_ports
+from tests.support.commands import free_ports, until
 
 
 @pytest.fixture
@@ -119,6 +119,26 @@ def test_a_batch_is_asked_for_at_once_and_nothing_else(server, tmp_path):
     server.fault, server.sent = lambda *_: None, []
     assert table.__getitems__(range(290, 310)) == rows[290:310]
     assert len(server.sent) == 2
+
+
+def test_two_batches_are_in_flight_and_errors_keep_their_place(server, tmp_path, mesh):
+    (tmp_path / "a").write_text("".join(f'{{"n": {n}}}\n' for n in range(16)) + "{\n" * 4)
+    table = di.select(di.read_jsonl(server.url + "/a"), slice(None))
+    asked = []
+
+    def hold(_, span):
+        """The second batch, from byte 36, is answered only once the third has been asked for."""
+        asked.append(span)
+        if span.startswith("bytes=36-"):
+            until(lambda: any(other.startswith("bytes=72-") for other in asked))
+
+    server.fault = hold
+    options = {"mesh": mesh, "global_batch_size": 4, "batch_dim": "batch"}
+    iterator = iter(di.DTensorDataset(di.IndexedDataset(table), **options))
+    assert [n for _ in range(4) for n in di.to_numpy(next(iterator)["n"])] == list(range(16))
+    assert sum(span.startswith("bytes=36-") for span in asked) == 1
+    with pytest.raises(DataError, match="Line 17"):
+        next(iterator)
 
 
 def test_a_file_that_changes_on_a_server(server, tmp_path):

@@ -137,3 +137,13 @@ def test_a_record_that_does_not_fit_is_named(record, reason, tmp_path):
 def test_bad_features(features):
     with pytest.raises((TypeError, ValueError), match="features"):
         di.read_tfrecord("absent", features)
+
+
+def test_max_bad_rows_forgives_a_damaged_record(tmp_path, mesh):
+    flip(path := write_records(tmp_path / "a", [b"%d" % n for n in range(8)]), 3 * 17 + 12)
+    data = di.IndexedDataset(di.read_tfrecord(path), max_bad_rows=1)
+    iterator = iter(di.DTensorDataset(data, mesh=mesh, global_batch_size=8, batch_dim="batch"))
+    found = list(map(int, di.to_numpy(next(iterator))))
+    assert found.pop(3) in found == [0, 1, 2, 4, 5, 6, 7]
+    assert iterator.stats()["bad_rows"] == 1
+    assert iterator.origins()[3] == (None, 3, str(path), 3)

@@ -54,7 +54,8 @@ class TableSource(Source):
         self.own_leaves: frozenset[int] = frozenset()
         self.fetches = assignment.reads or alone
         # Before anything is read here: data that has opened its files may no longer pickle.
-        self.pool = make_pool(fetcher, num_workers if self.fetches else 0)
+        overlap = fetcher.plain and any(table.remote for table in tables.values())
+        self.pool = make_pool(fetcher, num_workers if self.fetches else 0, overlap=overlap)
         self.first: Loaded | None = None  # read for its signature, and kept for its step
         self.latest: Schedule | None = None
 
