@@ -172,7 +172,7 @@ def as_tf_dataset(
     options = tf.data.Options()
     options.experimental_warm_start = False
     dataset = (dataset.prefetch(tf.data.AUTOTUNE) if prefetch else dataset).with_options(options)
-    dataset.__class__ = _with_epochs(type(dataset))
+    dataset.__class__ = _with_epochs(dataset.__class__)
     dataset.passes = passes
     return dataset
 

@@ -109,6 +109,7 @@ def to_tf_dataset(
         source = IndexedSource(fetcher, ordering, assignment, num_workers, probe)
 
     length = source.num_rows
+    leading: int | None
     if length == INFINITE:
         steps, leading = INFINITE, size
     else:

@@ -1,6 +1,7 @@
 """Keras on a mesh, against the same Keras on one device with plain tf.data."""
 
 import contextlib
+import functools
 import json
 import warnings
 
@@ -12,6 +13,7 @@ from tensorflow.python.distribute.experimental.mirrored_strategy import Mirrored
 
 from dtensor_input import DTensorDataset, IndexedDataset, RandomSampler, to_numpy, to_tf_dataset
 from dtensor_input.keras import SetEpoch, batches
+from dtensor_input.testing import cpu_mesh
 from examples import train_keras
 from tests.support.clients import on_clients
 from tests.support.oracle import dtensor
@@ -20,6 +22,12 @@ RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(20, 3)).astype("f4"), RNG.integers(3, size=20).astype("i4")
 WEIGHTS = [RNG.normal(size=(3, 3)).astype("f4"), np.zeros(3, "f4")]
 LOSS = "sparse_categorical_crossentropy"
+
+
+@pytest.fixture
+def mesh():
+    """DTensor's time to compile and launch grows with the devices."""
+    return cpu_mesh(batch=2)
 
 
 def make_model(library=keras, optimizer="Adam", rate=0.1, **options):
@@ -53,8 +61,13 @@ def whole_job(model, train, test):
     return history, model.get_weights(), evaluated, model.predict(test, verbose=0)
 
 
+@functools.cache
+def on_one_device():
+    return whole_job(make_model(), plain(drop=True), plain())
+
+
 def assert_trains_as_on_one_device(mesh, scope=contextlib.nullcontext, **options):
-    wanted = whole_job(make_model(), plain(drop=True), plain())
+    wanted = on_one_device()
     with dtensor.default_mesh(mesh):
         with scope():
             model = make_model(**options)
@@ -62,13 +75,11 @@ def assert_trains_as_on_one_device(mesh, scope=contextlib.nullcontext, **options
         assert_close(whole_job(model, train, test), wanted)
 
 
-@pytest.mark.parametrize("options", [{}, {"steps_per_execution": 2}], ids=str)
-def test_fit_evaluate_and_predict(mesh, options):
-    assert_trains_as_on_one_device(mesh, **options)
+def test_fit_evaluate_and_predict():
+    assert_trains_as_on_one_device(cpu_mesh(batch=4, model=2), steps_per_execution=2)
 
 
-def test_under_dtensors_mirrored_strategy():
-    mesh = dtensor.create_mesh({"batch": 8})
+def test_under_dtensors_mirrored_strategy(mesh):
     assert_trains_as_on_one_device(mesh, MirroredStrategy(mesh=mesh).scope)
 
 
@@ -322,14 +333,13 @@ def under_a_layout_map(library, mesh):
 
 
 @pytest.mark.parametrize("way", ["LayoutMap", "MirroredStrategy"])
-def test_tf_keras_takes_the_dataset_itself(tf_keras, way):
-    mesh = dtensor.create_mesh({"batch": 8})
+def test_tf_keras_takes_the_dataset_itself(tf_keras, mesh, way):
     if way == "LayoutMap":
         model = under_a_layout_map(tf_keras, mesh)
     else:
         with MirroredStrategy(mesh=mesh).scope():
             # Whatever its input is, tf_keras divides the gradients by the replicas there.
-            model = make_model(tf_keras, "SGD", 0.1 * 8)
+            model = make_model(tf_keras, "SGD", 0.1 * 2)
     wanted = assert_tf_keras_trains_as_on_one_device(tf_keras, model, mesh)
     assert_close(model.predict(on_mesh(mesh), steps=2, verbose=0), wanted)
 
