@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
-import operator
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,32 +27,54 @@ class Cut:
     piece_of_device: list[int]
 
     def pieces(self, rows: Any) -> list[Array]:
-        views = [rows[index] for index in self.windows]
-        if not isinstance(rows, RowList) and views[0].flags.c_contiguous:
-            return views
-        copies = [buffers.empty(view.shape, view.dtype) for view in views]
-        tasks: list[tuple[int, Array, Array]] = []
-        for index, copy, view in zip(self.windows, copies, views, strict=True):
-            if isinstance(view, RowList):
-                tasks += zip(itertools.count(index[0].start), copy[:, None], view.rows)
-            else:
-                tasks.append((index[0].start, copy, view))
-        # The pieces of a row are copied together, while it is in the cache.
-        tasks.sort(key=operator.itemgetter(0))
-        # One thread cannot use all of the memory's bandwidth.
-        threads = max(1, min(_CORES, copies[0].nbytes * len(copies) // _BYTES_PER_THREAD))
-        size = -(-len(tasks) // threads)
-        own, *others = (tasks[start : start + size] for start in range(0, len(tasks), size))
-        helpers = [background.start(functools.partial(_copy, part)) for part in others]
-        _copy(own)
-        for helper in helpers:
-            helper.result()
-        return copies
+        if not isinstance(rows, RowList):
+            views = [rows[index] for index in self.windows]
+            if views[0].flags.c_contiguous:
+                return views
+        if self._box:
+            return _tiles(rows[self._box], self.shape)
+        return [_tiles(rows[index], self.shape)[0] for index in self.windows]
+
+    @functools.cached_property
+    def _box(self) -> tuple[slice, ...] | None:
+        """The part of the rows that the windows fill, if they fill a box, as they do as a rule."""
+        sides = list(zip(*self.windows, strict=True))
+        box = tuple(slice(min(s.start for s in side), max(s.stop for s in side)) for side in sides)
+        volume = math.prod(side.stop - side.start for side in box)
+        return box if volume == len(self.windows) * math.prod(self.shape) else None
 
 
-def _copy(tasks: list[tuple[int, Array, Array]]) -> None:
-    for _, target, source in tasks:
-        np.copyto(target, source)
+def _tiles(box: Any, shape: tuple[int, ...]) -> list[Array]:
+    """Copies of the parts of `box` that have this shape, in ascending order.
+
+    All parts of a row are made in one pass over it, while it is in the cache.
+    """
+    counts = [whole // size if size else 1 for whole, size in zip(box.shape, shape, strict=True)]
+    size, line = math.prod(shape), buffers.ALIGNMENT
+    block = buffers.empty((math.prod(counts), -(-size // line) * line), box.dtype)[:, :size]
+    # Each dimension of the box becomes two: which part, and where in it.
+    axes = [axis for dim in range(len(shape)) for axis in (dim, len(shape) + dim)]
+    target = block.reshape(*counts, *shape).transpose(axes)
+    # One thread cannot use all of the memory's bandwidth.
+    threads = max(1, min(_CORES, block.nbytes // _BYTES_PER_THREAD))
+    if isinstance(box, RowList):
+        tasks = [(target[(*divmod(at, shape[0]), ...)], row) for at, row in enumerate(box.rows)]
+    else:
+        split = box.reshape(target.shape)
+        pairs = (np.array_split(each, threads, axis=1) for each in (target, split))
+        tasks = list(zip(*pairs, strict=True)) if threads > 1 else [(target, split)]
+    share = -(-len(tasks) // threads)
+    own, *others = (tasks[start : start + share] for start in range(0, len(tasks), share))
+    helpers = [background.start(functools.partial(_copy, part)) for part in others]
+    _copy(own)
+    for helper in helpers:
+        helper.result()
+    return [piece.reshape(shape) for piece in block]
+
+
+def _copy(tasks: list[tuple[Array, Array]]) -> None:
+    for target, source in tasks:
+        np.copyto(target, source.reshape(target.shape))
 
 
 class Slicer:

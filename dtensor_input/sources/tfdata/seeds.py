@@ -6,6 +6,7 @@ tf.data would have made by then. The only way in is to restore an iterator over 
 """
 
 import dataclasses
+import functools
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -14,10 +15,21 @@ from typing import Any
 import tensorflow as tf
 
 from ... import _tf
-from ...core.once import once_property
 from . import traits
 
 _DRAWS_PER_PASS = 2
+
+
+def _first_state(dataset: tf.data.Dataset) -> bytes:
+    return _tf.iterator_state.serialize_iterator(
+        iter(dataset.with_options(_tf.data.plain_options()))
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _shuffle_state(draws: int) -> bytes:
+    first = _first_state(tf.data.Dataset.range(1).shuffle(1, seed=1))
+    return _tf.iterator_state.with_seed_draws(first, draws)
 
 
 @dataclasses.dataclass
@@ -26,18 +38,16 @@ class _Generator:
     passes: int = 0  # in one epoch, if no repeat is cut short
     repeated: bool = False  # so that only looking tells how many passes were made
     _window: Any = None
-
-    @once_property
-    def _template(self) -> bytes:
-        # A shuffle's own state would be as long as its buffer.
-        shuffle = self.stage.kind == "Shuffle"
-        small = tf.data.Dataset.range(1).shuffle(1, seed=1) if shuffle else self.stage.dataset
-        return _tf.iterator_state.serialize_iterator(
-            iter(small.with_options(_tf.data.plain_options()))
-        )
+    _template: bytes = b""
 
     def set(self, passes: int) -> None:
-        state = _tf.iterator_state.with_seed_draws(self._template, passes * _DRAWS_PER_PASS)
+        draws = passes * _DRAWS_PER_PASS
+        # A shuffle's own state would be as long as its buffer.
+        if self.stage.kind == "Shuffle":
+            state = _shuffle_state(draws)
+        else:
+            self._template = self._template or _first_state(self.stage.dataset)
+            state = _tf.iterator_state.with_seed_draws(self._template, draws)
         # Making an iterator counts as a pass, so this one is kept for `get`.
         self._window = self._window or iter(
             self.stage.dataset.with_options(_tf.data.plain_options())

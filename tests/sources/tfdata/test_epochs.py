@@ -42,6 +42,7 @@ PIPELINES = {
 }
 
 
+@functools.cache
 def plain(name, epochs):
     dataset = PIPELINES[name]()
     return [[int(row) for row in dataset] for _ in range(epochs)]
