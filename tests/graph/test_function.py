@@ -11,13 +11,21 @@ import pytest
 import tensorflow as tf
 
 from dtensor_input import DTensorDataset, IndexedDataset, to_numpy
+from dtensor_input.graph import traced
 from dtensor_input.graph.queues import DeviceQueues
+from dtensor_input.testing import cpu_mesh
 from tests.mesh.test_slices import Dataset, by_batch
 from tests.pipeline.test_iteration import calling
 from tests.support.forked import Process
 from tests.support.oracle import assert_holds, dtensor, layout, rows_of
 
 read = tf.function(lambda iterator: next(iterator))
+
+
+@pytest.fixture
+def small():
+    """A function is instantiated on each device, so fewer are quicker where no race is sought."""
+    return cpu_mesh(batch=2)
 
 
 @tf.function
@@ -33,8 +41,8 @@ def counter(mesh):
     return dtensor.DVariable(zero)
 
 
-def test_all_ways_of_reading_share_one_position(mesh):
-    iterator = iter(by_batch(Dataset.range(40), mesh, 4))
+def test_all_ways_of_reading_share_one_position(small):
+    iterator = iter(by_batch(Dataset.range(40), small, 4))
     captured = tf.function(lambda: iterator.get_next())
     optional = tf.function(lambda it: it.get_next_as_optional().get_value())
     twice = tf.function(lambda it: (read(it), next(it)))
@@ -62,15 +70,15 @@ def test_many_epochs_past_the_end_without_a_retrace(mesh, scoped):
     assert step.experimental_get_tracing_count() == 1
 
 
-def test_optional_is_empty_at_the_end(mesh):
-    iterator = iter(by_batch(Dataset.range(4), mesh, 4))
+def test_optional_is_empty_at_the_end(small):
+    iterator = iter(by_batch(Dataset.range(4), small, 4))
     has = tf.function(lambda it: [it.get_next_as_optional().has_value() for _ in range(3)])
     assert [bool(value.numpy()) for value in has(iterator)] == [True, False, False]
     assert [bool(value.numpy()) for value in has(iterator)] == [False] * 3
 
 
-def test_loops_and_branches_read_only_what_they_use(mesh):
-    iterator = iter(by_batch(Dataset.range(99), mesh, 4))
+def test_loops_and_branches_read_only_what_they_use(small):
+    iterator = iter(by_batch(Dataset.range(99), small, 4))
     captured = tf.function(lambda: next(iterator))
 
     @tf.function
@@ -86,8 +94,8 @@ def test_loops_and_branches_read_only_what_they_use(mesh):
     assert rows_of([next(iterator)]) == [[12, 13, 14, 15]]
 
 
-def test_a_captured_iterator_in_a_for_loop_and_after_a_load(mesh):
-    iterator = iter(by_batch(Dataset.range(12), mesh, 4))
+def test_a_captured_iterator_in_a_for_loop_and_after_a_load(small):
+    iterator = iter(by_batch(Dataset.range(12), small, 4))
     next(iterator)
     state = iterator.state_dict()
 
@@ -103,8 +111,8 @@ def test_a_captured_iterator_in_a_for_loop_and_after_a_load(mesh):
     assert rest().numpy() == sum(range(4, 12))
 
 
-def test_two_iterators_in_one_function(mesh):
-    dataset = by_batch(Dataset.range(12), mesh, 4)
+def test_two_iterators_in_one_function(small):
+    dataset = by_batch(Dataset.range(12), small, 4)
 
     @tf.function
     def both(looped, stepped, once):
@@ -116,10 +124,10 @@ def test_two_iterators_in_one_function(mesh):
     assert both(iter(dataset), iter(dataset), iter(dataset)).numpy() == 6 + sum(np.arange(12) ** 2)
 
 
-def test_under_a_gradient_tape(mesh):
-    weight = dtensor.DVariable(dtensor.copy_to_mesh(tf.constant(2.0), layout(mesh)))
+def test_under_a_gradient_tape(small):
+    weight = dtensor.DVariable(dtensor.copy_to_mesh(tf.constant(2.0), layout(small)))
     loss = tf.function(lambda it: tf.reduce_sum(weight * tf.cast(next(it), tf.float32)))
-    iterator = iter(by_batch(Dataset.range(8), mesh, 4))
+    iterator = iter(by_batch(Dataset.range(8), small, 4))
     for expected in (6, 22):
         with tf.GradientTape() as tape:
             value = loss(iterator)
@@ -127,18 +135,18 @@ def test_under_a_gradient_tape(mesh):
 
 
 @pytest.mark.parametrize("function", [read, total])
-def test_an_error_is_an_op_error_and_leaves_the_mesh_usable(mesh, function):
+def test_an_error_is_an_op_error_and_leaves_the_mesh_usable(small, function):
     source = Dataset.range(12).map(lambda i: tf.ensure_shape(tf.range(1 + i // 6), [1])[0])
-    iterator = iter(by_batch(source, mesh, 4))
+    iterator = iter(by_batch(source, small, 4))
     good = read(iterator)
     with pytest.raises(tf.errors.InvalidArgumentError, match="Shape of tensor"):
         function(iterator)
     assert tf.reduce_sum(good + 1).numpy() == 4
-    assert total(iter(by_batch(Dataset.range(12), mesh, 4))).numpy() == 66
+    assert total(iter(by_batch(Dataset.range(12), small, 4))).numpy() == 66
 
 
-def test_our_own_errors_keep_their_message(mesh):
-    iterator = iter(by_batch(Dataset.range(4).map(tf.range), mesh, 4))
+def test_our_own_errors_keep_their_message(small):
+    iterator = iter(by_batch(Dataset.range(4).map(tf.range), small, 4))
     with pytest.raises(tf.errors.OpError, match="Give padding_values"):
         read(iterator)
 
@@ -165,7 +173,7 @@ def test_a_failing_step_never_shifts_the_devices_against_each_other(mesh):
             assert rows_of([batch]) == [list(range(4 * iterator.step - 4, 4 * iterator.step))]
 
 
-def test_ctrl_c_in_a_graph_loop(mesh):
+def test_ctrl_c_in_a_graph_loop(small):
     release = threading.Event()
 
     def interrupt(row):
@@ -174,15 +182,15 @@ def test_ctrl_c_in_a_graph_loop(mesh):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             release.wait(30)
 
-    total(iter(by_batch(Dataset.range(4), mesh, 4)))
-    iterator = iter(by_batch(calling(interrupt, Dataset.range(16)), mesh, 4, prefetch=0))
+    total(iter(by_batch(Dataset.range(4), small, 4)))
+    iterator = iter(by_batch(calling(interrupt, Dataset.range(16)), small, 4, prefetch=0))
     with pytest.raises(KeyboardInterrupt):
         total(iterator)
     release.set()
     assert total(iterator).numpy() == sum(range(8, 16))
 
 
-def test_a_loop_with_next_past_the_end(mesh):
+def test_a_loop_with_next_past_the_end(small):
     @tf.function
     def steps(iterator, count):
         result = tf.constant(0, tf.int64)
@@ -190,7 +198,7 @@ def test_a_loop_with_next_past_the_end(mesh):
             result += tf.reduce_sum(next(iterator))
         return result
 
-    dataset = by_batch(Dataset.range(12), mesh, 4)
+    dataset = by_batch(Dataset.range(12), small, 4)
     for _ in range(5):
         with pytest.raises(tf.errors.OutOfRangeError):
             steps(iter(dataset), tf.constant(4))
@@ -204,8 +212,8 @@ def test_one_iterator_under_two_names(mesh):
         assert rows_of(both(iterator)) == (np.arange(8).reshape(2, 4) + 8 * step).tolist()
 
 
-def test_an_iterator_passed_twice_is_read_in_order_or_refused(mesh):
-    iterator = iter(by_batch(Dataset.range(20), mesh, 4))
+def test_an_iterator_passed_twice_is_read_in_order_or_refused(small):
+    iterator = iter(by_batch(Dataset.range(20), small, 4))
     three = tf.function(lambda a, b: (next(a), read(b), next(a)))
     assert rows_of(three(iterator, iterator)) == np.arange(12).reshape(3, 4).tolist()
     with pytest.raises(tf.errors.OutOfRangeError):
@@ -255,8 +263,8 @@ def test_reads_in_and_around_loops_keep_their_turn_on_every_device(mesh):
             assert_holds(found, expected)
 
 
-def test_an_iterator_that_has_ended_costs_another_no_batch(mesh):
-    long, short = (iter(by_batch(Dataset.range(rows), mesh, 4)) for rows in (12, 4))
+def test_an_iterator_that_has_ended_costs_another_no_batch(small):
+    long, short = (iter(by_batch(Dataset.range(rows), small, 4)) for rows in (12, 4))
     both = tf.function(lambda a, b: (next(a), next(b)))
     assert rows_of(both(long, short)) == [[0, 1, 2, 3]] * 2
     for _ in range(2):
@@ -291,7 +299,7 @@ def test_an_iterator_that_does_not_fit_the_trace_is_refused(mesh):
     assert large.step == 0
 
 
-def test_a_loop_whose_result_has_an_unknown_shape(mesh):
+def test_a_loop_whose_result_has_an_unknown_shape(small):
     @tf.function
     def last(iterator):
         batch = next(iterator)
@@ -299,7 +307,7 @@ def test_a_loop_whose_result_has_an_unknown_shape(mesh):
             pass
         return batch
 
-    dataset = by_batch(Dataset.range(8).map(tf.range), mesh, 4, padding_values=0)
+    dataset = by_batch(Dataset.range(8).map(tf.range), small, 4, padding_values=0)
     assert to_numpy(last(iter(dataset)))[-1].tolist() == list(range(7))
 
 
@@ -356,8 +364,8 @@ def chosen_optional(x, y, p):
         lambda x, y, p: Dataset.range(1).map(lambda _: next(x)).get_single_element(),
     ],
 )
-def test_an_iterator_used_as_a_value_is_refused_and_loses_nothing(mesh, function):
-    x, y = (iter(by_batch(Dataset.range(8), mesh, 4)) for _ in range(2))
+def test_an_iterator_used_as_a_value_is_refused_and_loses_nothing(small, function):
+    x, y = (iter(by_batch(Dataset.range(8), small, 4)) for _ in range(2))
     spec = tf.data.IteratorSpec(x.element_spec)
     for signature in (None, [spec, spec, tf.TensorSpec([], tf.bool)]):
         with pytest.raises(TypeError, match=r"as a value|this optional itself"):
@@ -365,21 +373,21 @@ def test_an_iterator_used_as_a_value_is_refused_and_loses_nothing(mesh, function
     assert (x.step, y.step) == (0, 0)
 
 
-def test_choosing_among_batches_reads_only_the_chosen(mesh):
-    x, y = (iter(by_batch(Dataset.range(start, 99), mesh, 4)) for start in (0, 8))
+def test_choosing_among_batches_reads_only_the_chosen(small):
+    x, y = (iter(by_batch(Dataset.range(start, 99), small, 4)) for start in (0, 8))
     choose = tf.function(lambda p: tf.cond(p, x.get_next, y.get_next))
     found = [choose(tf.constant(p)) for p in (False, True, False)]
     assert rows_of(found) == [[8, 9, 10, 11], [0, 1, 2, 3], [12, 13, 14, 15]]
 
 
 @pytest.mark.parametrize("error", [StopIteration(), tf.errors.OutOfRangeError(None, None, "gone")])
-def test_a_transforms_error_does_not_pass_for_the_end(mesh, error):
+def test_a_transforms_error_does_not_pass_for_the_end(small, error):
     def transform(row, _):
         if row == 5:
             raise error
         return row
 
-    dataset = by_batch(IndexedDataset(np.arange(12), transform=transform), mesh, 4)
+    dataset = by_batch(IndexedDataset(np.arange(12), transform=transform), small, 4)
     for function in (read, total, tf.function(lambda it: it.get_next_as_optional().has_value())):
         iterator = iter(dataset)
         next(iterator)
@@ -389,10 +397,10 @@ def test_a_transforms_error_does_not_pass_for_the_end(mesh, error):
         assert iterator.step == 1
 
 
-def test_skipping_after_a_call_that_looked_ahead(mesh):
+def test_skipping_after_a_call_that_looked_ahead(small):
     five = tf.function(lambda it: [next(it) for _ in range(5)])
     for source in (Dataset.range(20), IndexedDataset(np.arange(20))):
-        iterator = iter(by_batch(source, mesh, 4))
+        iterator = iter(by_batch(source, small, 4))
         read(iterator)
         with pytest.raises(tf.errors.OutOfRangeError):
             five(iterator)
@@ -401,8 +409,9 @@ def test_skipping_after_a_call_that_looked_ahead(mesh):
     assert [origin.index for origin in iterator.origins()] == [12, 13, 14, 15]
 
 
-def test_misuse_is_refused(mesh):
-    dataset = by_batch(Dataset.range(8), mesh, 4)
+def test_misuse_is_refused(small, monkeypatch):
+    monkeypatch.setattr(traced, "_MOST_READS", 120)  # still past TensorFlow's own limit
+    dataset = by_batch(Dataset.range(8), small, 4)
     with pytest.raises(TypeError, match="pass the iterator"):
         tf.function(lambda: next(iter(dataset)))()
     with pytest.raises(TypeError, match="never end"):
@@ -412,8 +421,8 @@ def test_misuse_is_refused(mesh):
     assert to_numpy(read(iter(dataset))).tolist() == [0, 1, 2, 3]
 
 
-def test_a_call_with_too_few_batches_left_uses_none(mesh):
-    iterator = iter(by_batch(Dataset.range(20), mesh, 4, prefetch=0))
+def test_a_call_with_too_few_batches_left_uses_none(small):
+    iterator = iter(by_batch(Dataset.range(20), small, 4, prefetch=0))
     three = tf.function(lambda it: [next(it) for _ in range(3)])
     three(iterator)
     with pytest.raises(tf.errors.OutOfRangeError):
@@ -422,8 +431,8 @@ def test_a_call_with_too_few_batches_left_uses_none(mesh):
     assert total(iterator).numpy() == sum(range(12, 20))
 
 
-def test_signatures_and_the_iterator_as_a_loop_variable(mesh):
-    iterator = iter(by_batch(Dataset.range(99), mesh, 4))
+def test_signatures_and_the_iterator_as_a_loop_variable(small):
+    iterator = iter(by_batch(Dataset.range(99), small, 4))
     for spec in (tf.type_spec_from_value(iterator), tf.data.IteratorSpec(iterator.element_spec)):
         tf.function(lambda it: next(it), input_signature=[spec])(iterator)
 
