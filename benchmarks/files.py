@@ -78,11 +78,22 @@ def parse_in_python(record: bytes, rng: np.random.Generator) -> dict[str, Any]:
     return {**row, "x": image[:, ::-1] if rng.random() < 0.5 else image}
 
 
-def grain_batches(paths: list[str], workers: int, threads: int) -> Iterator[Any]:
+def parse_together(features: dict[str, Any], records: list[bytes]) -> dict[str, Any]:
+    import tensorflow as tf
+
+    return {name: value.numpy() for name, value in tf.io.parse_example(records, features).items()}
+
+
+def grain_batches(paths: list[str], workers: int, threads: int, features: Any = None) -> Any:
+    """With `features`, TensorFlow parses each batch."""
     import grain
 
     rows = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(paths))
-    batches = rows.seed(0).shuffle().repeat().random_map(parse_in_python).batch(BATCH)
+    rows = rows.seed(0).shuffle().repeat()
+    if features:
+        batches = rows.batch(BATCH, batch_fn=functools.partial(parse_together, features))
+    else:
+        batches = rows.random_map(parse_in_python).batch(BATCH)
     dataset = batches.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=threads))
     if workers:
         dataset = dataset.mp_prefetch(grain.MultiprocessingOptions(workers))
@@ -155,8 +166,9 @@ def steady(folder: Path, mesh: Any, images: bool) -> Iterator[Result]:
     yield Result(workload, ours, against, min(times.values()), "ms", False, 1.1 if images else 1.25)
 
     grain_times = []
-    for workers, threads in [(0, 0), (0, 2), (2, 0)]:
-        batches = grain_batches(array_records, workers, threads)
+    settings: list[Any] = [(0, 0), (0, 2), (2, 0)]
+    for setting in settings if images else [*settings, (0, 0, features), (0, 2, features)]:
+        batches = grain_batches(array_records, *setting)
         check("Grain", next(batches), values)
         grain_times.append(per_batch(lambda b=batches: b, next, 24 if images else 100)())
     yield Result(

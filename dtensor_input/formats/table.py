@@ -1,11 +1,12 @@
 """What every format shares: files, an index for each in the cache, and rows by their ranges."""
 
+import dataclasses
 import functools
 import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -47,7 +48,8 @@ class Options:
         return [Shard.of(content, scan, kind, self.cache) for content in found]
 
 
-class Shard(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Shard:
     """A file and its index."""
 
     content: Content

@@ -1,10 +1,11 @@
 """Where the documents of a token file lie, from its own index or header, or from its `eos`."""
 
+import dataclasses
 import io
 import math
 import struct
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,8 @@ _LLM_C_HEADER = 1024
 _STEP = 1 << 18  # numbers of an index that are in memory at once
 
 
-class TokenScan(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class TokenScan:
     """Indexes one file of tokens, with the files beside it that describe it."""
 
     dtype: np.dtype[Any] | None
@@ -182,7 +184,7 @@ def _megatron_bounds(
         wrong[-1] |= first + len(part) == entries and part[-1] != sequences
         for bad in np.flatnonzero(wrong):
             raise damaged(
-                first + bad - 1,
+                first + int(bad) - 1,
                 f"is bounded by sequence {part[bad]}, but the entries must rise from 0 to "
                 f"{sequences}",
             )
@@ -197,7 +199,7 @@ def _megatron_bounds(
 def _datatrove_dtype(metadata: Content | None) -> np.dtype[Any] | None:
     """Its first line is the tokenizer's name, a bar, and the bytes of a token."""
     line = read_at(metadata, 0, 4096).partition(b"\n")[0].strip() if metadata else b""
-    return {b"|2": np.dtype("<u2"), b"|4": np.dtype("<u4")}.get(line[-2:])
+    return np.dtype(f"<u{line[-1:].decode()}") if line.endswith((b"|2", b"|4")) else None
 
 
 def _datatrove_bounds(index: Content, data: Content, itemsize: int) -> Iterator[Any]:
