@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorflow.python.eager import context
+from tensorflow.python.framework import errors
 
 
 @contextlib.contextmanager
@@ -31,6 +32,11 @@ def heartbeat_limit() -> float:
     if service is None or not service.enable_health_check:
         return math.inf
     return service.heartbeat_timeout_in_ms / 1000 or 10
+
+
+def report_failure(message: str) -> None:
+    """Fails the job on every client, as a missed heartbeat does."""
+    context.context().report_error_to_cluster(errors.UNAVAILABLE, message)
 
 
 def has_store() -> bool:

@@ -136,6 +136,8 @@ def _start_runtime(
     ):
         dtensor.initialize_accelerator_system(kind, num_logical_cpu_devices=cpus)
     leaving.meet_at_exit(topology.client_id, len(topology.places), limits.exit_timeout)
+    if (following := topology.client_id + 1) < len(topology.places):
+        leaving.watch_client(following, topology.places[following])
 
 
 def _mesh(config: JobConfig | None, kind: str, count: int, each: int | None) -> dtensor.Mesh:

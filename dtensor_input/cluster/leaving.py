@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -17,6 +18,7 @@ from absl import logging
 from .. import _tf
 from ..config.job import ENV_HEARTBEAT
 
+_LEAVING = "dtensor_input/leaving/{}".format
 _WATCHDOG = """
 import os, select, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -39,6 +41,49 @@ def check_heartbeat(timeout: float) -> None:
             f"initialize() reads, or set {ENV_HEARTBEAT}={2 * timeout:.0f} before DTensor starts.",
             1,
         )
+
+
+def watch_client(client: int, place: tuple[str, int]) -> None:
+    """Fails the job soon after that client's process has died. Each watches the next one.
+
+    Heartbeats cannot tell that from a pause, so they take long. A connection can: it outlasts a
+    pause, and closes with the process.
+    """
+    exiting = threading.Event()
+    atexit.register(exiting.set)
+
+    def watch() -> None:
+        while _hold_connection(place):
+            time.sleep(0.02)
+        # A read, or a supervisor, may give a better reason first.
+        exiting.wait(3)
+        with contextlib.suppress(tf.errors.OpError):
+            if not exiting.is_set() and not _has_left(client):
+                _tf.coordination.report_failure(f"The process of client {client} has died.")
+
+    threading.Thread(target=watch, name="dtensor-input-watch", daemon=True).start()
+
+
+def _hold_connection(place: tuple[str, int]) -> bool:
+    """Whether the process may still be there: its server also closes an idle connection."""
+    try:
+        connection = socket.create_connection(place, timeout=5)
+    except ConnectionRefusedError:
+        return False
+    except OSError:  # A name or a network that is away proves nothing.
+        time.sleep(5)
+        return True
+    with connection, contextlib.suppress(OSError):
+        connection.settimeout(None)
+        while connection.recv(4096):
+            pass
+    return True
+
+
+def _has_left(client: int) -> bool:
+    with contextlib.suppress(tf.errors.DeadlineExceededError):
+        return bool(_tf.coordination.store_get(_LEAVING(client), 500))
+    return False
 
 
 @contextlib.contextmanager
@@ -88,7 +133,6 @@ def meet_at_exit(client_id: int, num_clients: int, timeout: float) -> None:
 
 def _meet(client_id: int, num_clients: int, timeout: float) -> None:
     """Client 0 says that it is leaving only when all others have; they wait for its word."""
-    key = "dtensor_input/leaving/{}".format
     try:
         _tf.dtensor.wait_for_devices()
     except (tf.errors.OutOfRangeError, tf.errors.CancelledError):
@@ -98,13 +142,13 @@ def _meet(client_id: int, num_clients: int, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     try:
         if client_id:
-            _tf.coordination.store_set(key(client_id), "yes")
+            _tf.coordination.store_set(_LEAVING(client_id), "yes")
         for other in [0] if client_id else range(1, num_clients):
             _tf.coordination.store_get(
-                key(other), max(1, int(1000 * (deadline - time.monotonic())))
+                _LEAVING(other), max(1, int(1000 * (deadline - time.monotonic())))
             )
         if not client_id:
-            _tf.coordination.store_set(key(0), "yes")
+            _tf.coordination.store_set(_LEAVING(0), "yes")
     except tf.errors.DeadlineExceededError:
         logging.warning(
             "Client %d ended %g s ago and leaves without the others; raise exit_timeout if they "

@@ -203,6 +203,12 @@ def test_client_timeout_ends_a_collective_that_waits_for_a_frozen_client(shell):
     assert first.process.wait(60)
 
 
+def test_a_first_collective_does_not_wait_that_long_for_a_dead_client(shell):
+    body = "me and (time.sleep(0.5), os.kill(os.getpid(), signal.SIGKILL))\ntotal()"
+    first, _ = by_hand(shell, [TWO] * 2, body)
+    first.ends(1, "The process of client 1 has died")
+
+
 def slurm_task(rank, job):
     step = {"STEP_NODELIST": "127.0.0.1", "STEP_TASKS_PER_NODE": 2, "PROCID": rank, "JOB_ID": job}
     return {f"SLURM_{name}": value for name, value in step.items()}
