@@ -7,6 +7,7 @@ import site
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.support.oracle import ROOT
@@ -71,8 +72,13 @@ def test_the_readme_runs_from_an_installed_package(shell, way):
     assert (packages / "dtensor_input" / "py.typed").exists()
 
     (shell.folder / "dispatcher.py").write_text("raise SystemExit('the wrong dispatcher')")
-    check = f"\nassert dtensor_input.__file__.startswith({str(venv)!r})"
-    script = shell.write(code_of(ROOT / "README.md") + check, ".py")
-    config = shell.write("mesh.batch = 1")
+    (shell.folder / "corpus").mkdir()
+    for name in ("web-0", "web-1", "code-0"):
+        (np.arange(50_000) % 700).astype("uint16").tofile(shell.folder / "corpus" / f"{name}.bin")
+    (program,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
+    check = f"assert di.__file__.startswith({str(venv)!r}) and state['rows'] == 640"
+    script = shell.write(program + check, ".py")
+    config = shell.write("mesh.batch = 2", ".toml")
+    environment = {"PYTHONPATH": shell.folder, "DTENSOR_INPUT_CACHE": shell.folder / "cache"}
     command = venv / "bin" / "dtensor-input"
-    shell.start(command, "launch", config, "--", python, script, PYTHONPATH=shell.folder).ends(0)
+    shell.start(command, "launch", config, "--", python, script, **environment).ends(0)
