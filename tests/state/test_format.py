@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dtensor_input import IndexedDataset, StreamDataset
+from dtensor_input import IndexedDataset, MixedDataset, StreamDataset, pack, read_jsonl, read_tokens
 from dtensor_input.state import format as state_format
 from tests.mesh.test_slices import by_batch
 from tests.state.test_resume import SOURCES, saved, take
@@ -37,8 +37,37 @@ class Counting:
         self.at = operator.index(state["at"])
 
 
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def files():
+    for part in range(2):
+        Path(f"{part}.jsonl").write_text("".join(f'{{"n": {n}}}\n' for n in range(part, 96, 2)))
+    table = read_jsonl("*.jsonl")
+    return IndexedDataset(table, shuffle=True, seed=7, transform=lambda row, _: row["n"])
+
+
+def packed_mix():
+    np.arange(48, dtype="uint16").repeat(4).tofile("tokens.bin")
+    documents = [np.full(2 + n % 2, n) for n in range(48, 96)]
+    tables = {
+        "split": pack(read_tokens("tokens.bin", "uint16"), 4),
+        "fit": pack(documents, 5, method="fit", seed=7),
+    }
+    sources = {
+        name: IndexedDataset(table, shuffle=True, transform=lambda row, _: row["tokens"][0])
+        for name, table in tables.items()
+    }
+    weights = [(0, {"split": 2, "fit": 1}), (50, {"split": 1, "fit": 1})]
+    return MixedDataset(sources, weights, seed=7, length=96)
+
+
 KINDS = {
     **SOURCES,
+    "files": files,
+    "packed-mix": packed_mix,
     "sampler": lambda: IndexedDataset(np.arange(96), sampler=Counting(0, 96)),
     "stateful-stream": lambda: StreamDataset([Counting(0, 30), Counting(30, 96)]),
 }
