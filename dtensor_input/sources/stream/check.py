@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from ...core.types import Wait
 from ...streams.digests import Digests
 from ...streams.handler import ReadHead
 from ...streams.shard import Shard
@@ -16,7 +17,7 @@ _REREADS = 8
 
 
 class HeadCheck:
-    wait = None
+    wait: Wait | None = None
 
     def __init__(self, group: ShardSet, all_shards: Sequence[Shard], timeout: float) -> None:
         self._group, self._all, self._timeout = group, all_shards, timeout

@@ -70,7 +70,7 @@ def pack(
     integers = _integer_dtype(dtype)
     renamed = _renamed(columns)
 
-    documents = open_documents(data, renamed and list(dict.fromkeys(renamed.values())))
+    documents = open_documents(data, list(dict.fromkeys(renamed.values())) if renamed else None)
     renamed = renamed or {column: column for column in documents.columns}
     for name in set(renamed) & set(_ADDED):
         raise ValueError(f"pack adds a column {name!r}. Rename yours, or leave it out of columns.")
@@ -130,7 +130,7 @@ class PackedTable(Table):
         each = [table._documents for table in tables]
         plan = JoinedPlan([table._plan for table in tables], [one.size for one in each])
         documents = join_documents(each)
-        return documents and cls(documents, plan, length, columns, "joined")
+        return cls(documents, plan, length, columns, "joined") if documents else None
 
     def __repr__(self) -> str:
         return (
