@@ -120,6 +120,7 @@ def test_features_reach_the_mesh(tmp_path, mesh):
         (example(n=[1], ids=[1]), "'ids'"),
         (b"\xff\xfe not an example", "xample"),
     ],
+    ids=["missing", "of another type", "too short", "no example"],
 )
 def test_a_record_that_does_not_fit_is_named(record, reason, tmp_path):
     path = write_records(tmp_path / "a", [example(n=[1]), record, example(n=[3])])
