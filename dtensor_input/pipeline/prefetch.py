@@ -15,6 +15,7 @@ from typing import Any
 
 from .. import _tf
 from ..core.errors import InputError
+from ..core.inbox import Inbox
 from ..core.types import Wait
 from ..mesh import devices, meshes
 from .steps import Stages, Step, make_step
@@ -35,8 +36,8 @@ class Prefetcher:
         self.stages = stages
         # The steps up to this one will be skipped, and need no copy.
         self.skipping_to = 0
-        # Simple queues may be used from a finalizer, which can run while any lock is held.
-        self.ready: queue.SimpleQueue[Step | BaseException] = queue.SimpleQueue()
+        # These queues may be used from a finalizer, which can run while any lock is held.
+        self.ready: Inbox[Step | BaseException] = Inbox()
         self._made = self.ready
         self._may_make: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._may_copy: queue.SimpleQueue[bool] | None = None
@@ -46,7 +47,7 @@ class Prefetcher:
         mesh = stages.plan.placement.mesh
         self.copies = mesh.device_type() == "GPU"
         if self.copies:
-            self._made, self._may_copy = queue.SimpleQueue(), queue.SimpleQueue()
+            self._made, self._may_copy = Inbox(), queue.SimpleQueue()
             self._threads.append(_thread("devices", self._copy, meshes.device_names(mesh)))
             on_devices = min(stages.plan.options.prefetch, DEVICE_BATCHES)
             depth = max(depth, on_devices)
@@ -90,7 +91,7 @@ class Prefetcher:
         for made in (self._made, self.ready):
             with contextlib.suppress(queue.Empty):
                 while True:
-                    made.get_nowait()
+                    made.get(timeout=0)
         if self.copies:
             self._made.put(InputError(self._reason))
 

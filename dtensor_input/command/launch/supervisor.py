@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import queue
 import signal
 import socket
 import subprocess
@@ -13,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from ...core.inbox import Inbox
 from ..output import STDERR, STDOUT, relay
 from . import reaper
 
@@ -26,7 +26,7 @@ class Supervisor:
     """Starts processes, reports their ends in order on `exits`, and stops them."""
 
     def __init__(self, grace: float) -> None:
-        self.exits: queue.SimpleQueue[tuple[str, int]] = queue.SimpleQueue()
+        self.exits: Inbox[tuple[str, int]] = Inbox()
         self._grace = grace
         self._reapers: dict[str, tuple[socket.socket, threading.Thread]] = {}
         self._relays: list[threading.Thread] = []
