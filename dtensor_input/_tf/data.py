@@ -63,7 +63,7 @@ def optimized(dataset: tf.data.Dataset) -> tf.data.Dataset:
     variant = tf.raw_ops.FinalizeDataset(
         input_dataset=dataset._variant_tensor, **dataset._flat_structure
     )
-    return _derived(variant, dataset)
+    return _derived(variant, dataset).with_options(dataset.options())
 
 
 def auto_shard(dataset: tf.data.Dataset, shards: int, index: int) -> tf.data.Dataset:
@@ -86,4 +86,4 @@ def _derived(variant: tf.Tensor, like: tf.data.Dataset) -> tf.data.Dataset:
     dataset = dataset_ops._VariantDataset(variant, like.element_spec)
     # The graph names Python functions and resources that the original keeps alive.
     dataset._original = like
-    return dataset.with_options(like.options())
+    return dataset

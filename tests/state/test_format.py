@@ -108,7 +108,7 @@ def damaged(state, rng):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.filterwarnings("ignore:The state is from other data")
+@pytest.mark.filterwarnings("ignore:The state is from other data", "ignore:.*state was saved with")
 def test_fuzz(mesh, kind):
     """An edit is always refused. With its checksum made good, it gives a run or a clear error."""
     rng = random.Random(kind)

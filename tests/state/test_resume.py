@@ -162,7 +162,7 @@ def test_other_files_are_refused(mesh, tmp_path):
     one, other = (tf.data.TFRecordDataset(path) for path in write_records(tmp_path, [8, 8]))
     dataset = by_batch(one, mesh, 4)
     take(dataset, 1)
-    with pytest.raises(ValueError, match="other data: a dataset with files 1 with checksum"):
+    with pytest.raises(ValueError, match="other data: it has files 1 with checksum"):
         by_batch(other, mesh, 4).load_state_dict(saved(dataset))
 
 

@@ -17,6 +17,7 @@ from .traits import digest
 # Strings longer than this are data, not the names of files.
 _LONGEST_NAME = 4096
 _SAMPLE = 16
+_LENGTHS = {"-1": "infinite", "-2": "unknown"}
 
 
 def describe(root: Stage) -> dict[str, Json]:
@@ -45,12 +46,13 @@ def describe(root: Stage) -> dict[str, Json]:
 def compare(state: dict[str, Json], here: dict[str, Json], check: bool) -> str | None:
     """Refuses other data. Returns why the saved iterator cannot be used, if so."""
     theirs, ours = state.get("contents"), here["contents"]
-    for key, note in (("length", " (-1 is infinite, -2 unknown)"), ("files", "")):
+    for key in ("length", "files"):
         moved = key == "files" and (not check or (theirs and theirs["names"] == ours["names"]))
         if state[key] != here[key] and not moved:
+            saved, found = (_LENGTHS.get(str(side[key]), side[key]) for side in (state, here))
             raise ValueError(
-                f"The state is from other data: a dataset with {key} {state[key]}, where this "
-                f"one has {here[key]}{note}. Load it into the dataset it came from."
+                f"The state is from other data: it has {key} {saved}, but this dataset has "
+                f"{found}. Load it into the dataset it came from."
             )
     if state["files"] != here["files"]:
         return "The state is from files with other paths"

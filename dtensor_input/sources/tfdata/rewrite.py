@@ -35,6 +35,11 @@ def graph_of(dataset: tf.data.Dataset, copies_matter: bool = True) -> Any:
 
 
 def _rebuild(graph: Any, like: tf.data.Dataset) -> tf.data.Dataset:
+    # Released states are of iterators with this last stage, which keeps a map and a batch apart.
+    return _same_stages(graph, like).with_options(like.options())
+
+
+def _same_stages(graph: Any, like: tf.data.Dataset) -> tf.data.Dataset:
     try:
         return _tf.data.from_graph(graph, like)
     except tf.errors.OpError as error:
@@ -82,7 +87,7 @@ def pinned(
             calls = node.position("num_parallel_calls")
             _replace_input(graph, node.proto, calls, proto, node.function)
     _tf.nodes.register_functions(graph, f"_pinned_{traits.digest([repr(pins).encode()])}")
-    return _rebuild(graph, dataset)
+    return _same_stages(graph, dataset)
 
 
 def own_generators(

@@ -78,6 +78,7 @@ DEFAULT_CYCLES = {
     "read again": lambda: Dataset.zip(
         woven(), Dataset.from_generator(lambda: range(80), tf.int64, [])
     ).map(plain(lambda i, _: i)),
+    "augmented": lambda: woven().map(plain(lambda i: {"id": i, "noise": tf.random.uniform([])})),
     "repeated and shuffled": lambda: woven().repeat(2).shuffle(5, seed=1),
 }
 
