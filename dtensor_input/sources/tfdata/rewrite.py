@@ -76,14 +76,19 @@ def pinned(
     """A copy in which some of the pipeline's `settings` have other values."""
     graph = graph_of(dataset)
     found = fit.settings(_tf.nodes.in_graph(graph))
-    if [(s.stage, s.name) for s in found] != [(s.stage, s.name) for s in settings]:
-        raise CannotRewrite("the pipeline holds stages that cannot be looked into")
     for at, value in pins:
-        node, proto = found[at].part, tf.make_tensor_proto(value, tf.int64)
+        # Only its own kind is counted: the graph has stages that Python hides, as in `enumerate`.
+        kind = settings[at].stage, settings[at].name
+        places = [place for place, s in enumerate(settings) if (s.stage, s.name) == kind]
+        nodes = [s.part for s in found if (s.stage, s.name) == kind]
+        if len(nodes) != len(places):
+            raise CannotRewrite("the pipeline holds stages that cannot be looked into")
+        node, name = nodes[places.index(at)], settings[at].name
         assert isinstance(node, _tf.nodes.Node)
-        _replace_input(graph, node.proto, node.position(found[at].name), proto, node.function)
+        proto = tf.make_tensor_proto(value, tf.int64)
+        _replace_input(graph, node.proto, node.position(name), proto, node.function)
         # TensorFlow refuses more threads than the cycle is long.
-        if found[at].name == "cycle_length" and (node.constant("num_parallel_calls") or 0) > value:
+        if name == "cycle_length" and (node.constant("num_parallel_calls") or 0) > value:
             calls = node.position("num_parallel_calls")
             _replace_input(graph, node.proto, calls, proto, node.function)
     _tf.nodes.register_functions(graph, f"_pinned_{traits.digest([repr(pins).encode()])}")

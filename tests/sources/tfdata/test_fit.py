@@ -79,6 +79,7 @@ DEFAULT_CYCLES = {
         woven(), Dataset.from_generator(lambda: range(80), tf.int64, [])
     ).map(plain(lambda i, _: i)),
     "augmented": lambda: woven().map(plain(lambda i: {"id": i, "noise": tf.random.uniform([])})),
+    "enumerated": lambda: woven().enumerate().map(plain(lambda _, i: i)),
     "repeated and shuffled": lambda: woven().repeat(2).shuffle(5, seed=1),
 }
 
@@ -265,14 +266,14 @@ def test_other_rows_in_memory_are_a_warning(make):
 @pytest.mark.parametrize("rest", [False, pytest.param(True, marks=pytest.mark.heavy)])
 def test_a_thousand_concatenations(make, rest):
     rows, one = Dataset.range(24).shuffle(24, seed=1), Dataset.range(1)
-    for _ in range(1100):
+    for _ in range(1104):
         rows = rows.concatenate(one)
     iterator = iter(dataset := make(rows))
     before, state, following = rows_of([next(iterator)]), iterator.state_dict(), next(iterator)
     iterator = iter(loaded(dataset, state))
     assert rows_of([next(iterator)]) == rows_of([following])
     if rest:
-        assert sorted(before + rows_of([following, *iterator])) == [0] * 1100 + list(range(24))
+        assert sorted(before + rows_of([following, *iterator])) == [0] * 1104 + list(range(24))
 
 
 def check_generated(make, folder, seed):
