@@ -125,7 +125,11 @@ def steady(folder: Path, mesh: Any, images: bool) -> Iterator[Result]:
 
     from benchmarks.workloads import per_batch
 
-    values = jpegs(2048) if images else np.random.default_rng(0).integers(50_000, size=(32768, 512))
+    values = (
+        jpegs(4096 + 128)
+        if images
+        else np.random.default_rng(0).integers(50_000, size=(32768, 512))
+    )
     paths, array_records = write(folder, values)
     x = tf.io.FixedLenFeature(*(([], tf.string) if images else ([512], tf.int64)))
     features = {"id": tf.io.FixedLenFeature([], tf.int64), "x": x}
@@ -155,11 +159,11 @@ def steady(folder: Path, mesh: Any, images: bool) -> Iterator[Result]:
     datasets |= {
         f"{n} readers": on_mesh(tf_data(n), dataset_already_batched=True) for n in (None, 4)
     }
-    steps = 24 if images else 400
+    steps = 60 if images else 500
     for name, dataset in datasets.items():
         check(name, next(iterator := iter(dataset)), values)
         iterator.close()
-    times = interleave({k: per_batch(d.__iter__, next, steps) for k, d in datasets.items()}, 4)
+    times = interleave({k: per_batch(d.__iter__, next, steps) for k, d in datasets.items()}, 5)
     ours = times.pop("ours")
     workload = "TFRecord JPEGs, decoded and flipped" if images else "TFRecord tokens, parsed"
     against = "tf.data, buffer shuffle"

@@ -48,6 +48,10 @@ def open_warm(folder: Path) -> tuple[float, float, int, dict[str, float]]:
     assert di.to_numpy(batch).tolist() == expected
     iterator.close()
     small = on_mesh(di.read_tokens(folder / "0*.npy", cache_dir=folder), mesh)
+    # The system may have dropped pages meanwhile, and the disk is not what is compared.
+    for path in [*folder.rglob("*")] * 2:
+        if path.is_file():
+            path.read_bytes()
     trials = {k: per_batch(d.__iter__, next, 150) for k, d in [("large", large), ("small", small)]}
     return first, memory / 1e6, descriptors, interleave(trials, 5)
 

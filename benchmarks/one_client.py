@@ -16,10 +16,10 @@ from .workloads import JPEG, SPATIAL, TOKENS, Workload, dtensor, per_batch, touc
 
 # For each workload and way of reading: over stock, of the floor, over placing by hand.
 _TARGETS = {
-    ("tokens", "eager"): (3.5, 2.5, None),
+    ("tokens", "eager"): (3.5, 1.3, None),
     ("jpeg", "eager"): (5.5, 1.1, None),
     ("spatial", "eager"): (5, None, 1.2),
-    ("tokens", "in tf.function"): (1 / 1.25, None, None),
+    ("tokens", "in tf.function"): (1, None, None),
     ("jpeg", "in tf.function"): (4.5, None, None),
     ("spatial", "in tf.function"): (4, None, None),
 }
@@ -109,7 +109,7 @@ def run() -> Iterator[Result]:
             if way == "eager":
                 yield result("plain tf.data", best["floor"], speedup=False, target=floor)
             if way == "eager" and workload is SPATIAL:
-                yield result("one memory copy", _copy_time(workload), speedup=False)
+                yield result("one memory copy", _copy_time(workload), speedup=False, target=1.3)
 
 
 if __name__ == "__main__":

@@ -146,7 +146,7 @@ def reading(
     mine, peers = figures["ours", 0], sorted(best(figures, name) for name in PEERS)
     for place, (ms, peer) in enumerate(peers):
         yield Result(workload, mine, peer, ms, target=None if place else target)
-    yield Result(workload, mine, "NumPy gather alone", figures["floor", 0], speedup=False)
+    yield Result(workload, mine, "NumPy gather alone", figures["floor", 0], "ms", False, 2)
     ms, peer = best(figures, HUGGING_FACE)
     yield Result(f"to_tf_dataset, {workload}", figures["our to_tf_dataset", 0], peer, ms, target=4)
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..batches.leaves import owned
+from .. import _tf
 from ..core.errors import DataError
 from ..core.once import once_property
-from ..core.types import Array, Leaf, RaggedRows
+from ..core.types import Leaf, RaggedRows
 
 _VARIABLE = (tf.io.VarLenFeature, tf.io.FixedLenSequenceFeature)
 _KINDS = (*_VARIABLE, tf.io.FixedLenFeature, tf.io.RaggedFeature, tf.io.SparseFeature)
@@ -77,7 +77,7 @@ class Features:
                     leaves[name] = RaggedRows(values.flatten(), shapes)
                     continue
                 value = values.reshape(len(lengths), *shapes[0])
-            leaves[name] = value if value.dtype == object else owned(value)
+            leaves[name] = value
         return leaves
 
     def examples(self, records: list[bytes]) -> list[dict[str, Any]]:
@@ -94,7 +94,7 @@ class Features:
         eager = contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
         with eager, tf.device("/device:CPU:0"):
             try:
-                parsed = self._run(tf.constant(np.array(records, object), tf.string))
+                parsed = self._run(_tf.eager.alias(np.array(records, object)))
             except tf.errors.InvalidArgumentError as error:
                 # TensorFlow may quote a whole record.
                 reason = re.sub(r"\{\{.*?\}\}|\[\[.*|\[Op:.*", "", error.message)
@@ -108,14 +108,14 @@ class Features:
         if self._dense or self._lists:
             # tf.io.parse_example, or a tf.function of it, takes longer than the parsing does.
             result = tf.raw_ops.ParseExampleV2(serialized=records, **self._arguments)
-            parsed.update(zip(self._dense, map(_array, result.dense_values), strict=True))
+            parsed.update(zip(self._dense, map(_tf.eager.view, result.dense_values), strict=True))
             lists = zip(self._lists, result.ragged_values, result.ragged_row_splits, strict=True)
             for name, values, bounds in lists:
                 shape = tuple(getattr(self._features[name], "shape", ()))
-                lengths, left = np.divmod(np.diff(_array(bounds)), max(math.prod(shape), 1))
+                lengths, left = np.divmod(np.diff(_tf.eager.view(bounds)), max(math.prod(shape), 1))
                 if left.any():
                     raise DataError(f"The values of {name!r} make no whole number of {shape}.")
-                parsed[name] = _array(values).reshape(lengths.sum(), *shape), lengths
+                parsed[name] = _tf.eager.view(values).reshape(lengths.sum(), *shape), lengths
         others = {name: one for name, one in self._features.items() if name not in parsed}
         for name, value in tf.io.parse_example(records, others).items() if others else ():
             if isinstance(value, tf.SparseTensor):
@@ -152,11 +152,6 @@ def _is_list(feature: Any) -> bool:
     if isinstance(feature, tf.io.RaggedFeature):
         return not (feature.partitions or feature.value_key)
     return isinstance(feature, _VARIABLE)
-
-
-def _array(tensor: tf.Tensor) -> Array:
-    """Numbers are not copied here."""
-    return tensor.numpy() if tensor.dtype == tf.string else np.asarray(memoryview(tensor))
 
 
 def _unpickle(features: dict[str, Any], partitions: dict[str, list[Any]]) -> Features:

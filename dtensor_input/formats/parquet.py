@@ -150,7 +150,7 @@ class ParquetTable(FileTable):
 class _Column(Table):
     """Pickles as its table does, so that another process can make a lost copy again."""
 
-    plain = True
+    plain = frozen = True
 
     def __init__(self, table: ParquetTable, name: str) -> None:
         self._table, self._name = table, name

@@ -88,7 +88,7 @@ def write_numbers(writer: Writer, numbers: Any) -> None:
 class FileTable(Table):
     """Rows of files, in order. An index begins with int64s: `width` for a row, `stride` apart."""
 
-    plain = stored = True
+    plain = stored = frozen = True
     # By default it holds the bounds between rows, so a row's stop is the next one's start.
     stride, width = 1, 2
 

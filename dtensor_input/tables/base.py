@@ -38,6 +38,8 @@ class Table(abc.ABC):
     stored = False
     # Reading mostly waits for a store, so it pays to read two batches at once.
     remote = False
+    # Its rows cannot change unnoticed, so they may be read further ahead than `prefetch` says.
+    frozen = False
     # Where `cache_key` is not None, the cache that holds what is worked out from this table.
     cache_dir: str | None = None
     # For messages: the data's columns, chosen or not, where they are known without reading.

@@ -22,6 +22,7 @@ class ColumnTable(Table):
         self.size = self._columns[0].size
         self.plain = all(column.plain for column in self._columns)
         self.remote = any(column.remote for column in self._columns)
+        self.frozen = all(column.frozen for column in self._columns)
         self.stored = any(column.stored for column in self._columns)
         self.cache_dir = next(filter(None, (column.cache_dir for column in self._columns)), None)
         for path, column in zip(self._paths, self._columns, strict=True):
@@ -68,7 +69,7 @@ class _Chosen(Table):
     def __init__(self, table: Table, columns: Sequence[Any], optional: bool) -> None:
         self._table, self._columns, self._optional = table, columns, optional
         self.size, self.plain, self.stored = table.size, table.plain, table.stored
-        self.remote = table.remote
+        self.remote, self.frozen = table.remote, table.frozen
         self.cache_dir, self.all_columns = table.cache_dir, table.all_columns
 
     def examples(self, indices: Array) -> list[Any]:

@@ -32,7 +32,7 @@ class Selection(Table):
     def __init__(self, table: Table, rows: range | Array) -> None:
         self.table, self.rows = table, rows
         self.size, self.plain, self.stored = len(rows), table.plain, table.stored
-        self.remote = table.remote
+        self.remote, self.frozen = table.remote, table.frozen
         self.cache_dir, self.all_columns = table.cache_dir, table.all_columns
 
     def examples(self, indices: Array) -> list[Any]:

@@ -119,7 +119,7 @@ def test_another_kind_of_state_is_refused_and_the_iterator_stays(make, mesh, oth
     state = saved(foreign)
     if state["source"].keys() - {"snapshot"} == saved(iterator)["source"].keys() - {"snapshot"}:
         state["version"] += 1
-    with pytest.raises(ValueError, match=r"other data: it has .* but this dataset has|Upgrade"):
+    with pytest.raises(ValueError, match=r"other data: .* this (dataset|one) has|Upgrade"):
         iterator.load_state_dict(state)
     assert take(iterator) == take(make())[1:]
 
@@ -162,7 +162,7 @@ def test_other_files_are_refused(mesh, tmp_path):
     one, other = (tf.data.TFRecordDataset(path) for path in write_records(tmp_path, [8, 8]))
     dataset = by_batch(one, mesh, 4)
     take(dataset, 1)
-    with pytest.raises(ValueError, match="other data: it has files 1 with checksum"):
+    with pytest.raises(ValueError, match="other data: a dataset with files 1 with checksum"):
         by_batch(other, mesh, 4).load_state_dict(saved(dataset))
 
 

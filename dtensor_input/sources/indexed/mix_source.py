@@ -64,6 +64,7 @@ class MixedSource(TableSource):
         super().__init__(
             tables, fetcher, assignment, recipe.num_workers, recipe.max_bad_rows, alone
         )
+        self.reads_in_bulk &= fetcher.joins
         try:
             self._contents = Contents(tables, assignment.check_data)
             self.signature = self._find_signature()

@@ -52,6 +52,7 @@ class IndexedSource(TableSource):
         super().__init__(
             {None: table}, fetcher, assignment, num_workers, max_bad_rows, fetches_alone
         )
+        self.reads_in_bulk &= tf_transform is None
         try:
             self._contents = Contents({None: table}, assignment.check_data)
             self.signature = find_signature() if find_signature else self._learn_signature(probe)

@@ -3,6 +3,7 @@
 import abc
 import collections
 import copy
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from ...tables.base import Table
 from ...workers.driver import Driver, Future, make_pool
 from ..base import Chunk, Reader, Source
 from .bad_rows import Allowance, BadRows
+from .bulk import Bulk
 from .fetch import Fetcher, MixFetcher, Naming, Request
 
 
@@ -56,6 +58,12 @@ class TableSource(Source):
         # Before anything is read here: data that has opened its files may no longer pickle.
         overlap = fetcher.plain and any(table.remote for table in tables.values())
         self.pool = make_pool(fetcher, num_workers if self.fetches else 0, overlap=overlap)
+        self.reads_in_bulk = (
+            self.fetches
+            and fetcher.plain
+            and not (num_workers or overlap)
+            and all(table.frozen for table in tables.values())
+        )
         self.first: Loaded | None = None  # read for its signature, and kept for its step
         self.latest: Schedule | None = None
 
@@ -173,8 +181,12 @@ class TableReader(Reader):
         self._pending: collections.deque[_Pending] = collections.deque()
         # A sampler's error, which is kept for the step that it belongs to.
         self._fault: Exception | None = None
+        in_bulk = source.reads_in_bulk and isinstance(schedule, ComputedSchedule)
+        self._bulk = Bulk(source.fetcher, source.signature.element) if in_bulk else None
 
     def read(self) -> Chunk | None:
+        if self._bulk and self._bulk.steps and not self._pending:
+            self._read_ahead(self._bulk)
         self._plan_ahead()
         if not self._pending:
             if self._fault:
@@ -226,7 +238,6 @@ class TableReader(Reader):
         self._driver.close()
 
     def _plan_ahead(self) -> None:
-        source, schedule = self._source, self.schedule
         while len(self._pending) < self._driver.depth:
             try:
                 pick = next(self._picks, None)
@@ -234,14 +245,28 @@ class TableReader(Reader):
                 pick, self._fault = None, error
             if pick is None:
                 return
-            if not (source.fetches and len(pick.indices)):
-                self._pending.append(_Pending(pick))
-                continue
-            request = Request(
-                pick.indices, pick.positions, schedule.seeds, schedule.epoch, pick.sources
-            )
-            result = source.claim_first(request) or self._submit(request)
+            self._plan(pick)
+
+    def _plan(self, pick: Pick) -> None:
+        if self._source.fetches and len(pick.indices):
+            request = self._request(pick)
+            result = self._source.claim_first(request) or self._submit(request)
             self._pending.append(_Pending(pick, request, result))
+        else:
+            self._pending.append(_Pending(pick))
+
+    def _read_ahead(self, bulk: Bulk) -> None:
+        picks = list(itertools.islice(self._picks, bulk.steps))
+        requests = [self._request(pick) for pick in picks if len(pick.indices)]
+        if picks and len(requests) == len(picks) and (batches := bulk.read(requests)):
+            self._pending += map(_Pending, picks, requests, map(Loaded, batches, requests))
+        else:
+            for pick in picks:
+                self._plan(pick)
+
+    def _request(self, pick: Pick) -> Request:
+        schedule = self.schedule
+        return Request(pick.indices, pick.positions, schedule.seeds, schedule.epoch, pick.sources)
 
     def _submit(self, request: Request) -> Future:
         name_row = self._source.fetcher.namer(request)

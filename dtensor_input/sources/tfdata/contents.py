@@ -51,8 +51,8 @@ def compare(state: dict[str, Json], here: dict[str, Json], check: bool) -> str |
         if state[key] != here[key] and not moved:
             saved, found = (_LENGTHS.get(str(side[key]), side[key]) for side in (state, here))
             raise ValueError(
-                f"The state is from other data: it has {key} {saved}, but this dataset has "
-                f"{found}. Load it into the dataset it came from."
+                f"The state is from other data: a dataset with {key} {saved}, where this one "
+                f"has {found}. Load it into the dataset it came from."
             )
     if state["files"] != here["files"]:
         return "The state is from files with other paths"

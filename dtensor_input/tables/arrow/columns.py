@@ -29,7 +29,7 @@ def table_columns(table: Any, names: Sequence[str]) -> dict[str, Table]:
 class ArrowColumn(Table):
     """One column, or the rows of it that `selection` lists."""
 
-    plain = True
+    plain = frozen = True
 
     def __init__(
         self,

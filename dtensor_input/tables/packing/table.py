@@ -118,7 +118,7 @@ class PackedTable(Table):
     ) -> None:
         self._documents, self._plan, self._columns, self._recipe = documents, plan, columns, recipe
         self.length, self.size, self.plain = length, plan.rows, documents.table.plain
-        self.remote = documents.table.remote
+        self.remote, self.frozen = documents.table.remote, documents.table.frozen
         self.fill = plan.tokens / (plan.rows * length)
         self.all_columns = [*(column.name for column in columns), *_ADDED]
 
