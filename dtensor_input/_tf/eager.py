@@ -46,6 +46,12 @@ def alias(array: Array) -> tf.Tensor:
     return ops.EagerTensor(array, host_device(), None if array.size else _dtype_enum(array))
 
 
+def alias_alike(arrays: Sequence[Array]) -> list[tf.Tensor]:
+    """`alias` of each of these arrays of one shape and dtype."""
+    device, dtype = host_device(), None if arrays[0].size else _dtype_enum(arrays[0])
+    return [ops.EagerTensor(array, device, dtype) for array in arrays]
+
+
 def _dtype_enum(array: Array) -> int:
     return tf.as_dtype(array.dtype).as_datatype_enum
 

@@ -129,8 +129,9 @@ class Signature:
         for found, name, spec, padded in zip(
             tree.flatten(batch), names, self._specs, self._padded, strict=True
         ):
-            if found is None:
-                leaves.append(None)
+            usual = type(found) is np.ndarray and found.dtype == spec.dtype
+            if found is None or (usual and found.shape == (count, *spec.shape)):
+                leaves.append(found)
                 continue
             leaf = found.leaf if isinstance(found, Untyped) else found
             _check_count(leaf, count if self._counted else None, name, name_row)

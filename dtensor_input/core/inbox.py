@@ -29,16 +29,17 @@ class Inbox(Generic[T]):
         """Raises `queue.Empty` after `timeout`."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
-            try:
-                item = self._items.popleft()
-            except IndexError:
-                left = -1 if deadline is None else max(deadline - time.monotonic(), 0)
-                if not self._bell.acquire(timeout=left):
-                    raise queue.Empty from None
-            else:
-                if self._items:  # Another thread may be waiting for those.
+            if self._items:
+                try:
+                    item = self._items.popleft()
+                except IndexError:
+                    continue  # Another thread was quicker.
+                if self._items:  # Another may be waiting for those.
                     self._ring()
                 return item
+            left = -1 if deadline is None else max(deadline - time.monotonic(), 0)
+            if not self._bell.acquire(True, left):
+                raise queue.Empty
 
     def _ring(self) -> None:
         if self._bell.locked():

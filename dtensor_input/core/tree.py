@@ -4,9 +4,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 
 def flatten(structure: Any) -> list[Any]:
     """The leaves of `structure`. Mappings are read in the order of their sorted keys."""
+    if type(structure) is np.ndarray:  # far quicker to tell than that it is no Mapping
+        return [structure]
     if isinstance(structure, Mapping):
         return [leaf for key in sorted(structure) for leaf in flatten(structure[key])]
     if isinstance(structure, tuple | list):

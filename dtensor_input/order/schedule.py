@@ -16,7 +16,7 @@ from .computed import BLOCK, Order
 from .user_sampler import Pass, Passes
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(slots=True)
 class Pick:
     """Some rows, as a rule a row group's real rows of one step."""
 

@@ -59,6 +59,8 @@ class Agreement:
             first, *others = (group.clients[0] for group in plan.placement.groups)
             routes = {"group": self._group.clients, "readers": [first, *sorted(others)]}
             self._exchange = connect("iterator", clients, routes=routes)
+        # So many rows leave nothing to decide.
+        self._full_alone = -1 if self._exchange or self._varying else plan.options.global_batch_size
 
     @property
     def wait(self) -> Wait | None:
@@ -79,6 +81,8 @@ class Agreement:
             warnings.warn(doubt, stacklevel=1)
 
     def step(self, chunk: Chunk | None) -> Agreed:
+        if chunk and chunk.count == self._full_alone and chunk.whole is None:
+            return Agreed(chunk.count, chunk.count, self._shapes, None, None)
         answer, slowest = self._reduce(self._vote(chunk), self._rules.merge, self._rules.decide)
         decision = Decision(*answer)
         if decision.error:

@@ -3,7 +3,6 @@
 import collections
 import enum
 import functools
-import itertools
 import queue
 import threading
 import time
@@ -289,12 +288,11 @@ class Pipeline:
         if isinstance(item, Step):
             made = item.made_at if prefetcher.copies and item.rows else ended
             read = made if item.slowest is None else item.read_at
-            marks = itertools.pairwise(max(began, mark) for mark in (began, read, made, ended))
-            for name, (start, end) in zip(
-                (cause, f"client {item.slowest}", "devices"), marks, strict=True
-            ):
-                if end > start:
-                    self.stats.blame(name, end - start)
+            read, made = max(began, read), max(began, made)
+            self.stats.blame(cause, read - began)
+            if item.slowest is not None:
+                self.stats.blame(f"client {item.slowest}", made - read)
+            self.stats.blame("devices", ended - made)
         return item, ended - began
 
     def _give_up(self, stages: Stages, what: str, on_client: bool) -> InputError:

@@ -30,7 +30,8 @@ class Stats:
         return now
 
     def blame(self, cause: str, seconds: float) -> None:
-        self._causes[cause] += seconds
+        if seconds > 0:
+            self._causes[cause] += seconds
 
     def count(self, rows: int, waited: float, bad: Iterable[Hashable] = ()) -> None:
         self._bad.update(bad)

@@ -120,6 +120,8 @@ def _cut(stages: Stages, cuts: list[Cut], outputs: list[Any], shapes: Shapes) ->
 def _alias(cuts: list[Cut], pieces: list[list[Array]]) -> list[list[Any]]:
     slices = []
     for cut, arrays in zip(cuts, pieces, strict=True):
-        tensors = [_tf.eager.alias(clean_bools(array)) for array in arrays]
+        if arrays[0].dtype.kind == "b":
+            arrays = list(map(clean_bools, arrays))
+        tensors = _tf.eager.alias_alike(arrays)
         slices.append([tensors[piece] for piece in cut.piece_of_device])
     return slices

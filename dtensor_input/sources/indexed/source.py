@@ -123,7 +123,7 @@ class TableSource(Source):
         """The batch of `request`. A bad row yields to `substitute(place, attempt)`, or filler."""
         places: Array | None = None
         bad: list[Origin] = []
-        attempts: collections.Counter[int] = collections.Counter()
+        attempts: dict[int, int] = collections.defaultdict(int)
         while len(request.indices):
             try:
                 return Loaded(self.finish(request, fetch(request)), request, places, bad)
