@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,18 +61,18 @@ def _tiles(box: Any, shape: tuple[int, ...]) -> list[Array]:
         tasks = [(target[(*divmod(at, shape[0]), ...)], row) for at, row in enumerate(box.rows)]
     else:
         split = box.reshape(target.shape)
-        pairs = (np.array_split(each, threads, axis=1) for each in (target, split))
+        pairs = (np.array_split(each, 4 * threads, axis=1) for each in (target, split))
         tasks = list(zip(*pairs, strict=True)) if threads > 1 else [(target, split)]
-    share = -(-len(tasks) // threads)
-    own, *others = (tasks[start : start + share] for start in range(0, len(tasks), share))
-    helpers = [background.start(functools.partial(_copy, part)) for part in others]
-    _copy(own)
+    # Each thread takes the next task, so none waits for one that started late.
+    work = functools.partial(_copy, iter(tasks))
+    helpers = [background.start(work) for _ in range(threads - 1)]
+    work()
     for helper in helpers:
         helper.result()
     return [piece.reshape(shape) for piece in block]
 
 
-def _copy(tasks: list[tuple[Array, Array]]) -> None:
+def _copy(tasks: Iterator[tuple[Array, Array]]) -> None:
     for target, source in tasks:
         np.copyto(target, source.reshape(target.shape))
 
