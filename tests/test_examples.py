@@ -109,7 +109,7 @@ def check_pretraining(out):
     code = [float(loss) for loss in re.findall(r"loss by source: code ([\d.]+)", out)]
     assert len(code) == 8
     assert code[-1] < code[0] - 0.5
-    assert code[4] < code[1], "the model was restored"
+    assert code[4] < code[0] - 0.2, "the model was restored"
     assert re.findall(r"at\s+row\s+(\d+)", out) == [str(20 * 16)]
     origins = re.findall(r"(\w+) +row +\d+ +(\w+)\.npy +record +\d+", out)
     assert len(origins) == 24

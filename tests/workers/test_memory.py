@@ -2,7 +2,6 @@ import gc
 import os
 import resource
 import signal
-import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -15,7 +14,7 @@ from dtensor_input.workers.memory import MAX_SPARE
 from dtensor_input.workers.supervisor import MAX_LENT
 from tests.support.processes import DEADLINE
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+linux = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="looks for memfds in /proc")
 SIZE = 10_000
 
 
