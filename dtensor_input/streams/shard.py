@@ -119,7 +119,10 @@ class Shard:
                 cursor.put_back(examples)
                 return cursor
             del peeked, cursor
-        if stream is None:
+        if _is_hugging_face(self.stream):
+            # Older releases begin every pass at the state that was last loaded into them.
+            stream = self._rewound(self.first_origin())
+        elif stream is None:
             stream = self._rewound(position.origin)
         self._set_epoch(stream, epoch)
         return Cursor(self, stream, self._iterate(stream), position.origin.state)

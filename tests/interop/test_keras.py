@@ -88,6 +88,8 @@ def case_fit_evaluate_and_predict(client):
 
 
 def case_filler_among_the_rows(client):
+    # Keras 3.12 says so at the end of any data of unknown length.
+    warnings.filterwarnings("ignore", "Your input ran out of data")
     mesh, model = client.mesh(batch=4), make_model()
     wanted = model.evaluate(plain(), verbose=0), model.predict(plain(), verbose=0)
     with dtensor.default_mesh(mesh):
@@ -217,10 +219,10 @@ class Recorder(keras.Model):
 
     def train_step(self, rows):
         self.note(rows)
-        return {}
+        return {"loss": 0.0}
 
     def test_step(self, rows):
-        return {}
+        return {"loss": 0.0}
 
 
 def epochs_seen(data, *callbacks, **options):
@@ -245,6 +247,8 @@ def in_epochs(steps, length):
 @pytest.mark.parametrize("steps", [None, 2, 4])
 @pytest.mark.parametrize("kind", ["finite", "endless", "unknown"])
 def test_every_way_of_resuming_gives_the_rest(mesh, kind, steps):
+    if (kind, steps) == ("unknown", None):
+        warnings.filterwarnings("ignore", "Your input ran out of data")  # in Keras 3.12
     if kind == "endless" and steps is None:
         steps = 3
 

@@ -117,7 +117,7 @@ def main(module_name, folder, names):
             del os.environ["DTENSOR_JOBS"]  # as a script that only calls create_mesh
     module = importlib.import_module(module_name)
     warnings.simplefilter("error")
-    warnings.filterwarnings("ignore", ".*___pyct_anno")  # as in pyproject.toml
+    warnings.filterwarnings("ignore", ".*(___pyct_anno|to randrange)")  # as in pyproject.toml
     meeting = Client(folder / "meeting")
     for name in names:
         start, failure = time.monotonic(), ""

@@ -199,6 +199,7 @@ def test_columns_of_the_format_and_of_the_argument(on_disk):
         IndexedDataset(on_disk, columns="nope")
 
 
+@pytest.mark.skipif(not hasattr(datasets, "Column"), reason="before 4.0 a column is a plain list")
 def test_single_columns_keep_their_dtype(on_disk):
     data = on_disk.select([4, 2])["id"], pa.array([1, 2], pa.uint8())
     assert columns_of(IndexedDataset(data)) == (([4, 2], [1, 2]), ("int16", "uint8"))

@@ -65,7 +65,9 @@ def generate(types, values, count, depth, even=False):
             array = pa.DictionaryArray.from_arrays(indices, pa.array(choices, type_))
         elif kind == "runs":
             ends = pa.array(range(1, count + 1), pa.int32())
-            array = pa.RunEndEncodedArray.from_arrays(ends, pa.array(rows, type_))
+            kind = pa.run_end_encoded(pa.int32(), type_)
+            children = [ends, pa.array(rows, type_)]
+            array = pa.RunEndEncodedArray.from_buffers(kind, count, [None], children=children)
         else:
             array = pa.array(rows, type_)
         return Generated(array, rows, dtype)
