@@ -29,6 +29,9 @@ def test_the_name_is_one_that_dtensor_wants(mesh):
         tf.function(lambda rows: sum_of_two("plain", lambda: rows))(batch)
 
 
+@pytest.mark.skipif(
+    tf.__version__.startswith("2.18"), reason="there a name that is staged so often clashes again"
+)
 @pytest.mark.parametrize(
     ("reading", "rows", "times"), [(inside, 8, 1), (before, 4, 2), (twice_before, 8, 2)]
 )
