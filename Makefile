@@ -14,9 +14,9 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/train_digits.py $(ARGS)
 
-# Without these, TensorFlow's start-up lines from three processes would bury the result.
-demo-cluster: export TF_CPP_MIN_LOG_LEVEL = 3
-demo-cluster: export TF_ENABLE_ONEDNN_OPTS = 0
+# Without these, TensorFlow's start-up lines from several processes would bury the result.
+demo-cluster demo-pretrain: export TF_CPP_MIN_LOG_LEVEL = 3
+demo-cluster demo-pretrain: export TF_ENABLE_ONEDNN_OPTS = 0
 demo-cluster: $(DEMO)/installed
 	$(DEMO)/bin/dtensor-input launch configs/local.toml --try-isolate -- $(DEMO)/bin/python examples/train_digits.py $(ARGS)
 

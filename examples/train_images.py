@@ -116,6 +116,8 @@ def main() -> None:
             dtensor.DVariable(dtensor.copy_to_mesh(tf.constant(value, "float32"), layout))
         )
     with dtensor.default_mesh(mesh):
+        # TensorFlow's saver is traced for each save, and would warn of that.
+        tf.get_logger().addFilter(lambda record: "retracing" not in record.getMessage())
         checkpoint = tf.train.Checkpoint(weights=weights, input=train)
         manager = tf.train.CheckpointManager(checkpoint, args.folder / "saves", max_to_keep=2)
         if manager.restore_or_initialize():
