@@ -30,7 +30,20 @@ FIGURES = DOCS.parent / "build" / "figures"
 
 
 # The comparisons that open the page: a workload, and the start of what it is against.
-HEADLINES: list[tuple[str, str]] = []
+HEADLINES = [
+    ("tokens, eager", "stock"),
+    ("jpeg, in tf.function", "stock"),
+    ("spatial, eager", "stock"),
+    ("TFRecord tokens, parsed", "tf.data"),
+    ("TFRecord JPEGs, decoded and flipped", "tf.data"),
+    ("JSONL of 200,000 texts, cold, to the first batch", "load_dataset"),
+    ('3 sources, packed by "split" and mixed', "Grain"),
+    ('3 sources, packed by "split" and mixed', "Megatron"),
+    ("512 int32 tokens", "torchdata"),
+    ("restore midway through 10M shuffled rows", "torchdata"),
+    ("simulated GPUs, time in next", "stock"),
+    ("agreement on 1,024 clients, busiest one's CPU a step", ""),
+]
 
 
 def run(name: str) -> list[Result]:
