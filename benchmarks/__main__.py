@@ -90,8 +90,9 @@ def write_chart(results: list[Result]) -> None:
 
     ratios: dict[str, tuple[float, str]] = {}
     for result in results:
-        if result.speedup and result.unit == "ms":
-            pair = (result.ratio, result.against)
+        # tf.data on the mesh is a peer, though its target is a multiple of its time.
+        if (result.speedup or result.against.startswith("tf.data")) and result.unit == "ms":
+            pair = (result.other / result.ours, result.against)
             ratios[result.workload] = min(pair, ratios.get(result.workload, pair))
     figure = Figure(figsize=(9, 0.8 + 0.28 * len(ratios)), layout="constrained")
     axes = figure.subplots()
