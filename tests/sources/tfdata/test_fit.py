@@ -181,11 +181,12 @@ def test_elements_keep_their_own_python_functions_and_caches(make):
         return Dataset.from_tensor_slices(parts).interleave(plain(lambda rows: rows), 2)
 
     # The saving pipeline stays alive, as another would that had been given its names.
-    other = make(pipeline(1000))
+    other = make(pipeline(1000), prefetch=0)
     before, state, rest = saved_at(other, 1)
     found = rows_of(loaded(make(pipeline(2000)), state))
     assert [row % 1000 for row in found] == [row % 1000 for row in rest]
-    assert found[-1] >= 2000
+    # Only the rows in the two shuffles' buffers went through the saving pipeline's function.
+    assert sum(row < 2000 for row in found) <= 8
     assert sorted(row % 1000 for row in before + found) == list(range(48))
     with pytest.raises(ValueError, match="read again"):
         loaded(make(pipeline(2000)), as_format_1(state))
