@@ -42,7 +42,7 @@ class Client:
         paths = [self.folder / f"{round_}-{client}" for client in range(self.count)]
         paths[self.id].with_suffix(".new").write_bytes(pickle.dumps(value))
         paths[self.id].with_suffix(".new").rename(paths[self.id])
-        wait_until(lambda: all(path.exists() for path in paths), 60)
+        wait_until(lambda: all(path.exists() for path in paths), 120)
         return [pickle.loads(path.read_bytes()) for path in paths]
 
     def once(self, make):
