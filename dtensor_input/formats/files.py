@@ -49,12 +49,7 @@ class File(NamedTuple):
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
-                parts = [
-                    data
-                    if len(data := os.pread(descriptor, stop - start, start)) == stop - start
-                    else data + pread(descriptor, start + len(data), stop)
-                    for start, stop in ranges
-                ]
+                parts = [pread(descriptor, start, stop) for start, stop in ranges]
                 now = os.fstat(descriptor)  # Afterwards, so that it vouches for what was read.
             finally:
                 os.close(descriptor)
