@@ -1,4 +1,4 @@
-"""A loop whose name is taken, as DTensor's compiler now and then brings about by chance."""
+"""Graph loops that several tests run."""
 
 import copy
 
@@ -7,7 +7,16 @@ import tensorflow as tf
 from dtensor_input import _tf
 
 
+@tf.function
+def total(iterator):
+    result = next(iterator)
+    for batch in iterator:
+        result += batch
+    return result
+
+
 def sum_of_two(name, read):
+    """Its name is taken, as DTensor's compiler now and then brings about by chance."""
     other = copy.deepcopy(tf.function(lambda: tf.constant(0)).get_concrete_function().function_def)
     other.signature.name = f"{name}_cond"
     _tf.function.add_function_def(other)

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import dtensor_input as di
 from tests.cluster.checks import Dataset, assert_steps, by_batch
+from tests.graph.loops import total
 from tests.support import simulated_gpu
 from tests.support.clients import on_clients
 from tests.support.oracle import assert_holds, dtensor, layout, number, wait_until, write_records
@@ -82,13 +83,6 @@ def case_padding_and_masks(_):
 
 
 def case_loops_and_branches(_):
-    @tf.function
-    def total(iterator):
-        result = next(iterator)
-        for batch in iterator:
-            result += batch
-        return result
-
     @tf.function
     def some(iterator, steps):
         result = next(iterator)

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 import dtensor_input as di
 from tests.cluster.checks import Dataset, assert_steps, batches, by_batch, every_row_once, records
+from tests.graph.loops import total
 from tests.support.clients import on_clients
 from tests.support.oracle import assert_holds, dtensor, layout
 
@@ -36,13 +37,6 @@ def case_uneven_files_and_both_service_modes(client):
 
 
 def case_a_graph_loop(_):
-    @tf.function
-    def total(iterator):
-        result = next(iterator)
-        for batch in iterator:
-            result += batch
-        return result
-
     dataset = by_batch(di.IndexedDataset(IDS), gpus(batch=4), 4)
     for _ in range(2):
         assert_holds(total(iter(dataset)), IDS.reshape(6, 4).sum(0))
