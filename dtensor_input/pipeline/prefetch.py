@@ -15,7 +15,7 @@ from typing import Any
 
 from .. import _tf
 from ..core.errors import InputError
-from ..core.inbox import Inbox
+from ..core.safe_queue import SafeQueue
 from ..core.types import Wait
 from ..mesh import devices, meshes
 from .steps import Stages, Step, make_step
@@ -37,7 +37,7 @@ class Prefetcher:
         # The steps up to this one will be skipped, and need no copy.
         self.skipping_to = 0
         # These queues may be used from a finalizer, which can run while any lock is held.
-        self.ready: Inbox[Step | BaseException] = Inbox()
+        self.ready: SafeQueue[Step | BaseException] = SafeQueue()
         self._made = self.ready
         self._may_make: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._may_copy: queue.SimpleQueue[bool] | None = None
@@ -47,7 +47,7 @@ class Prefetcher:
         mesh = stages.plan.placement.mesh
         self.copies = mesh.device_type() == "GPU"
         if self.copies:
-            self._made, self._may_copy = Inbox(), queue.SimpleQueue()
+            self._made, self._may_copy = SafeQueue(), queue.SimpleQueue()
             self._threads.append(_thread("devices", self._copy, meshes.device_names(mesh)))
             on_devices = min(stages.plan.options.prefetch, DEVICE_BATCHES)
             depth = max(depth, on_devices)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from ...core.inbox import Inbox
+from ...core.safe_queue import SafeQueue
 from ..output import STDERR, STDOUT, relay
 from . import reaper
 
@@ -26,7 +26,7 @@ class Supervisor:
     """Starts processes, reports their ends in order on `exits`, and stops them."""
 
     def __init__(self, grace: float) -> None:
-        self.exits: Inbox[tuple[str, int]] = Inbox()
+        self.exits: SafeQueue[tuple[str, int]] = SafeQueue()
         self._grace = grace
         self._reapers: dict[str, tuple[socket.socket, threading.Thread]] = {}
         self._relays: list[threading.Thread] = []

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Inbox(Generic[T]):
+class SafeQueue(Generic[T]):
     """`queue.Queue` deadlocks in a finalizer. `queue.SimpleQueue.get(timeout=...)` waits for ever
     if its deadline passes while a signal handler runs, or while its thread is not scheduled.
     """
