@@ -1,6 +1,8 @@
 """Caches for what must be made only once.
 
 With `functools.cache` and `cached_property`, two threads that miss together each make their own.
+Before Python 3.12 `cached_property` locks instead, but with one lock for all instances: if the
+value waits for another client, two iterators that start together block each other for good.
 """
 
 import functools

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..batches.row_list import RowList
 from ..core import background, buffers, machine
+from ..core.once import once_property
 from ..core.types import Array
 from ..sharding.grid import window
 from .plan import LeafPlan, Plan
@@ -35,7 +36,7 @@ class Cut:
             return _tiles(rows[self._box], self.shape)
         return [_tiles(rows[index], self.shape)[0] for index in self.windows]
 
-    @functools.cached_property
+    @once_property
     def _box(self) -> tuple[slice, ...] | None:
         """The part of the rows that the windows fill, if they fill a box, as they do as a rule."""
         sides = list(zip(*self.windows, strict=True))

@@ -1,6 +1,5 @@
 """What a dataset and its iterators share: the source, the plan, the epochs and saved state."""
 
-import functools
 import weakref
 import zlib
 from typing import Any
@@ -10,6 +9,7 @@ from ..batches import padding
 from ..cluster import peers
 from ..config.service import TFDataServiceConfig
 from ..core.errors import InputError
+from ..core.once import once_property
 from ..core.types import Json
 from ..mesh.plan import Placement, Plan
 from ..mesh.slicer import Slicer
@@ -128,7 +128,7 @@ class Epochs:
         self._open.add(pipeline)
         return pipeline
 
-    @functools.cached_property
+    @once_property
     def _settings(self) -> dict[str, Json]:
         """What the clients compare before each pass, in the order a difference is best told."""
         plan, options, grid = self.plan, self.plan.options, self.plan.placement.grid

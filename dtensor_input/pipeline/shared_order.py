@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..cluster import wire
+from ..core.once import once_property
 from ..core.types import Array
 from ..mesh.plan import Plan
 from ..sharding.rows import rows_of
@@ -27,7 +28,7 @@ class SharedOrder:
         self._plan, self._facts, self._agreement = plan, facts, agreement
         self._ended = False
 
-    @functools.cached_property
+    @once_property
     def _way(self) -> tuple[bool, bool]:
         """Whether the first reader sends its rows, and whether the others read theirs to compare.
 

@@ -5,13 +5,14 @@ of a tensor, the mesh dimension that shards it, or None.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+
+from ..core.once import once_property
 
 Ints: TypeAlias = npt.NDArray[np.int64]
 Spec: TypeAlias = tuple[str | None, ...]
@@ -29,12 +30,12 @@ class Grid:
         size = math.prod(dims.values())
         return cls(tuple(dims), tuple(dims.values()), np.arange(size) * num_clients // size)
 
-    @functools.cached_property
+    @once_property
     def coordinates(self) -> Ints:
         """`[devices, mesh rank]`."""
         return np.indices(self.sizes, np.int64).reshape(len(self.sizes), len(self.owners)).T
 
-    @functools.cached_property
+    @once_property
     def clients(self) -> tuple[int, ...]:
         return tuple(np.unique(self.owners).tolist())
 

@@ -1,12 +1,12 @@
 """The envelope of a saved state: its version, position and checksum, and what it must fit."""
 
 import dataclasses
-import functools
 import json
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from ..core.once import once_property
 from ..core.types import Json
 
 # Version 2 has the envelope of version 1. Its sources add keys, which a release that reads only
@@ -34,7 +34,7 @@ class Fit:
     data: dict[str, Json]  # the source's identity
     part: dict[str, Json] | None  # this client's place among the row groups, unless any will do
 
-    @functools.cached_property
+    @once_property
     def template(self) -> str:
         """The text that `checksum` would make, so that a save on every step costs little."""
         data, part = (_canonical(value).replace("%", "%%") for value in (self.data, self.part))

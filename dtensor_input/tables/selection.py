@@ -1,6 +1,5 @@
 """select: some rows of any indexable data."""
 
-import functools
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from ..batches.leaves import to_numpy
 from ..core import tree
+from ..core.once import once_property
 from ..core.types import Array, LeafSpec
 from .base import Place, Table, digest
 from .opening import open_table
@@ -87,7 +87,7 @@ class Selection(Table):
         rows = self.rows
         return rows.start + indices * rows.step if isinstance(rows, range) else rows[indices]
 
-    @functools.cached_property
+    @once_property
     def _digest(self) -> str:
         rows = self.rows
         if isinstance(rows, range):

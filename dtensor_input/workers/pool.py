@@ -1,6 +1,5 @@
 """A function that runs in worker processes."""
 
-import functools
 import time
 import weakref
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 from ..core.errors import InputError, check_int
+from ..core.once import once_property
 from ..core.types import Wait
 from .codec import Codec
 from .process import WorkerSpec
@@ -62,7 +62,7 @@ class WorkerFuture:
     def __init__(self, pool: WorkerPool, task: Task) -> None:
         self._pool, self._task = pool, task
 
-    @functools.cached_property
+    @once_property
     def wait(self) -> Wait:
         """Its clock starts when it is first asked for."""
         who = "a worker" if self._task.worker is None else f"worker {self._task.worker}"

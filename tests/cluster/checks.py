@@ -15,9 +15,7 @@ def by_batch(source, mesh, size, **options):
 
 
 def service(client, **options):
-    config = TFDataServiceConfig(client.dispatcher, "job", **options)
-    # On a dispatcher that has seen many workers stop, a new job can take 20 s or more to start.
-    return {"tf_data_service_config": config, "timeout": 120}
+    return {"tf_data_service_config": TFDataServiceConfig(client.dispatcher, "job", **options)}
 
 
 def records(client, counts):

@@ -319,6 +319,16 @@ def case_two_datasets_through_the_service_at_once(client):
             assert [step[0] for step in batches(client, steps)] == [0, 100, 4, 104]
 
 
+def case_iterators_that_start_together_do_not_wait_for_each_other(client):
+    """Their threads reach each exchange in another order on each client."""
+    sources = [Dataset.range(8), Dataset.range(8), IndexedDataset(np.arange(8))]
+    for dims in ({"batch": 2}, {"model": 2, "batch": 2}):
+        datasets = [by_batch(source, client.mesh(**dims), 8) for source in sources * 2]
+        for _ in range(15):
+            (steps,) = zip(*datasets, strict=True)
+            assert batches(client, steps) == [list(range(8))] * len(datasets)
+
+
 def case_dynamic_sharding_over_epochs(client):
     source = Dataset.range(101).shuffle(4)
     for dims in ({"batch": 2}, {"model": 2, "batch": 2}):

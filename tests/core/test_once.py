@@ -54,3 +54,14 @@ def test_a_property_is_made_once_for_each_instance_and_pickles():
     a, b, c, d = together(lambda index: holders[index % 2].made)
     assert a is c and b is d and a is not b
     assert list(vars(pickle.loads(pickle.dumps(holders[0])))) == ["made"]
+
+
+def test_different_instances_do_not_wait_for_each_other():
+    both = threading.Barrier(2)
+
+    class Meeting:
+        @once_property
+        def place(self):
+            return both.wait(10)
+
+    assert sorted(together(lambda _: Meeting().place, threads=2)) == [0, 1]

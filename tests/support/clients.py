@@ -78,11 +78,15 @@ def run_group(module, count, folder, names=None, **environment):
         statuses = [process.poll() for process in group]
 
     def check(name):
+        failures = []
         for client in range(count):
             result = folder / f"{name}-{client}.result"
             log = (folder / f"client-{client}.log").read_text()[-3000:]
-            assert result.exists(), f"client {client} did not get there:\n{log}"
-            assert not result.read_text(), f"on client {client}:\n{result.read_text()}"
+            if not result.exists():
+                failures.append(f"client {client} did not get there:\n{log}")
+            elif failure := result.read_text():
+                failures.append(f"on client {client}:\n{failure}")
+        assert not failures, "\n".join(failures)
         assert statuses == [0] * count, log
 
     return check

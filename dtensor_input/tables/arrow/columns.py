@@ -1,6 +1,5 @@
 """Columns of Arrow tables, read in place."""
 
-import functools
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...batches.leaves import namer, stack
+from ...core.once import once_property
 from ...core.types import Array, Leaf, RaggedRows
 from ..base import Table, sample_indices
 from . import schema
@@ -193,13 +193,13 @@ class ArrowColumn(Table):
         ]
         return [pa.concat_arrays(runs)] if len(runs) > 1 and self._joins else runs
 
-    @functools.cached_property
+    @once_property
     def _joins(self) -> bool:
         """Joining encoded arrays merges whole dictionaries, and may overflow their indices."""
         kinds = list(schema.walk(self._kind))
         return not any(pa.types.is_dictionary(k) or pa.types.is_run_end_encoded(k) for k in kinds)
 
-    @functools.cached_property
+    @once_property
     def _fields(self) -> dict[str, "ArrowColumn"]:
         """A struct without nulls is columns side by side, which may each be read the fast way."""
         if not pa.types.is_struct(self._kind) or any(chunk.null_count for chunk in self._chunks):
@@ -215,7 +215,7 @@ class ArrowColumn(Table):
     def _usual_shape(self) -> Shape:
         return self._scanned_shape if None in self._shape[1:] else self._shape
 
-    @functools.cached_property
+    @once_property
     def _scanned_shape(self) -> Shape:
         """The type's shape, with the inner sizes that it leaves open but the lists agree on."""
         seen: list[set[int]] = [set() for _ in self._shape]
