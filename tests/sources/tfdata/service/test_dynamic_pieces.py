@@ -48,8 +48,9 @@ UNEVEN = {
 }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def two_workers():
+    """One for each test: stopping a worker can take as long as each of its tasks has lived."""
     dispatcher = lasting(service.DispatchServer())
     worker = service.WorkerServer(service.WorkerConfig(dispatcher.target.removeprefix("grpc://")))
     yield dispatcher
